@@ -1,0 +1,1 @@
+"""Plans pinned LLM instances for a CPU machine."""

@@ -1,0 +1,1 @@
+"""An LLM inference server for CPUs."""

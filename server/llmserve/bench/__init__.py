@@ -1,0 +1,1 @@
+"""Measurement: load generation and accuracy."""

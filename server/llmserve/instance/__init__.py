@@ -1,0 +1,1 @@
+"""The worker process. It may run under another interpreter: standard library only."""

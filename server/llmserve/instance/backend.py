@@ -1,0 +1,50 @@
+"""The interface that every back end implements."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from llmserve.instance.messages import Load, Output, Request
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    """One instance's share of the plan."""
+
+    model_dir: str
+    weights: str  # int8, int4 or bf16
+    weights_path: str | None  # the converted weights, for a back end that maps them
+    kv_cache: str  # int8 or int16
+    cpus: list[int]  # one compute thread on each
+    max_batch: int
+    step_tokens: int  # the most tokens in a step, decodes and prefill chunks together
+    max_context: int
+    kv_tokens: int
+    prefix_cache: bool = True
+    speculation: bool = True
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a running back end can do. A request for more is refused before it is sent."""
+
+    description: str  # what is really in use, such as "native (avx2)"
+    logprobs: bool
+    penalties: bool  # and logit_bias
+    prefix_block_tokens: int  # the grain of its prefix cache; 0 without one
+
+
+class Backend(Protocol):
+    """Built from a `BackendConfig`, and driven from one thread."""
+
+    capabilities: Capabilities
+
+    def add(self, request: Request) -> None:
+        """Queue a request. Raises `ValueError` for one that can never run."""
+
+    def abort(self, request_id: int) -> None:
+        """Drop a request and free what it holds. An unknown id is ignored: it has just finished."""
+
+    def step(self) -> list[Output]:
+        """Run one step. The list is empty when the step only advanced prefills."""
+
+    def load(self) -> Load: ...

@@ -1,0 +1,64 @@
+"""What the router and an instance say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0: no limit
+    min_p: float = 0.0
+    seed: int = 0  # 64 bits, unsigned; the draw for a token depends on (seed, position) alone
+    presence_penalty: float = 0.0  # this and the next count generated tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    logit_bias: list[tuple[int, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: list[int]
+    max_tokens: int  # may be 0, to score a prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: list[int] = field(default_factory=list)
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: bool = False  # needs `logprobs`
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model, before penalties and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # likeliest first
+
+
+@dataclass
+class Output:
+    """What one step added to one request. A stop token is included, as the last token."""
+
+    id: int
+    tokens: list[int]
+    finish: FinishReason | None = None
+    logprobs: list[Logprob] | None = None  # one for each of `tokens`
+    prompt_logprobs: list[Logprob] | None = None  # first output only; for prompt[1:]
+    cached_tokens: int = 0  # first output only
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """An instance's state after a step."""
+
+    running: int = 0
+    waiting: int = 0
+    prefill_tokens: int = 0  # still to be computed, over running and waiting requests
+    kv_usage: float = 0.0  # 0 to 1; blocks kept only as prefix cache count as free
+    preemptions: int = 0  # since the start

@@ -1,0 +1,1 @@
+"""Processes, pinning and memory binding."""

@@ -1,0 +1,1 @@
+"""Choice of instance, and the metrics of what was served."""
