@@ -1,0 +1,43 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_cache(tmp_path_factory):
+    """Keeps converted test weights out of the user's cache."""
+    cache = tmp_path_factory.mktemp("cache")
+    os.environ["LLMSERVE_CACHE"] = str(cache)
+    yield cache
+    shutil.rmtree(cache)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the third-party data in ../shared, which is not part of the project")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm_dir():
+    from llmserve.hub import fetch_model
+
+    return fetch_model(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def tiny_dir(smollm_dir, tmp_path_factory):
+    """A random two-layer Llama with SmolLM2's tokenizer."""
+    from tests.checkpoints import write_random_llama
+
+    folder = tmp_path_factory.mktemp("tiny")
+    write_random_llama(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        shutil.copy(smollm_dir / name, folder / name)
+    return folder
