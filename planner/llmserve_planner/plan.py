@@ -1,0 +1,101 @@
+"""The plan: what `llmserve plan` writes and `llmserve up` runs."""
+
+from collections import Counter
+from typing import Annotated, Final, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from llmserve_planner.step_policy import KV_BLOCK_TOKENS
+from llmserve_planner.units import format_ids, parse_ids
+
+FORMAT: Final = 1
+
+BackendName = Literal["native", "torch"]
+WeightFormat = Literal["int8", "int4", "bf16"]
+KvFormat = Literal["int8", "int16"]
+
+
+def _expand_ranges(value: object) -> list[int]:
+    """People write `0-7,16` as readily as a list."""
+    parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    ids = parse_ids(",".join(map(str, parts)))
+    if repeated := [number for number, times in Counter(ids).items() if times > 1]:
+        raise ValueError(f"{format_ids(repeated)} is listed twice")
+    return ids
+
+
+Ids = Annotated[list[int], BeforeValidator(_expand_ranges)]
+Count = Annotated[int, Field(gt=0, lt=2**40)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Workload(_Section):
+    """The load that the predictions are for."""
+
+    prompt_tokens: Count = 128
+    output_tokens: Count = 128
+    rate_per_s: float | None = Field(default=None, gt=0)  # None: every batch slot is kept full
+
+
+class Targets(_Section):
+    ttft_s: float | None = Field(default=None, gt=0)  # p95
+    tpot_s: float | None = Field(default=None, gt=0)
+
+
+class InstancePlan(_Section):
+    cpus: Ids = Field(min_length=1)  # one compute thread on each
+    memory_nodes: Ids = Field(min_length=1)  # several: memory is interleaved over them
+    max_batch: Count
+    step_tokens: Count
+    kv_tokens: Count
+
+    @model_validator(mode="after")
+    def _step_holds_the_batch(self) -> Self:
+        if self.step_tokens < self.max_batch:
+            raise ValueError(
+                f"a step of {self.step_tokens} tokens cannot advance {self.max_batch} requests; "
+                "raise step_tokens or lower max_batch"
+            )
+        return self
+
+
+class Predicted(_Section):
+    """For the whole server under the plan's workload. Times are medians unless named p95."""
+
+    ttft_s: float
+    ttft_p95_s: float
+    tpot_s: float
+    output_tokens_per_s: float
+    memory_bytes: int
+    basis: Literal["estimated", "measured"] = "estimated"
+
+
+class Plan(_Section):
+    format: Literal[1] = FORMAT
+    model: str = Field(min_length=1)  # a hub id, or the absolute path of a folder
+    backend: BackendName = "native"
+    backend_python: str | None = None
+    weights: WeightFormat = "int8"
+    kv_cache: KvFormat = "int8"
+    max_context: int = Field(ge=2)
+    prefix_cache: bool = True
+    speculation: bool = True
+    front_end_cpus: Ids = []  # empty: the front end shares the instances' cores
+    workload: Workload = Workload()
+    targets: Targets = Targets()
+    instances: list[InstancePlan] = Field(min_length=1)
+    predicted: Predicted
+
+    @model_validator(mode="after")
+    def _kv_holds_the_context(self) -> Self:
+        for index, instance in enumerate(self.instances):
+            if instance.kv_tokens // KV_BLOCK_TOKENS * KV_BLOCK_TOKENS < self.max_context:
+                raise ValueError(
+                    f"instance {index}'s kv_tokens ({instance.kv_tokens}, used in whole blocks of "
+                    f"{KV_BLOCK_TOKENS}) cannot hold one request of max_context "
+                    f"({self.max_context}); raise kv_tokens or lower max_context"
+                )
+        return self
