@@ -1,0 +1,135 @@
+"""Checks a request as a whole, and turns it into the choices to generate."""
+
+from dataclasses import dataclass
+
+from llmserve.api.choice import Choice, TextOptions
+from llmserve.api.errors import ApiError
+from llmserve.api.formats import ChatFormat, CompletionFormat, Format
+from llmserve.api.prompts import Prompt, chat_tokens, check_token_ids, completion_prompts
+from llmserve.api.sampling import choice_samplings
+from llmserve.api.schemas import ChatBody, CompletionBody, GenerationBody, StreamOptions
+from llmserve.api.unsupported import unsupported
+from llmserve.instance.backend import Capabilities
+from llmserve.instance.messages import Request
+from llmserve.text.model_text import ModelText
+
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+
+
+@dataclass(frozen=True)
+class Job:
+    choices: list[Choice]  # the `n` of the first prompt, then those of the next
+    n: int
+    format: Format
+    streaming: StreamOptions | None
+
+    def usage(self) -> dict[str, object]:
+        one_per_prompt = self.choices[:: self.n]
+        prompt_tokens = sum(len(choice.request.prompt) for choice in one_per_prompt)
+        completion_tokens = sum(choice.completion_tokens for choice in self.choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(choice.cached_tokens for choice in one_per_prompt)
+            },
+        }
+
+
+@dataclass(frozen=True)
+class JobBuilder:
+    """Touches neither the router nor the event loop, so it may run on any thread."""
+
+    text: ModelText
+    model_name: str
+    max_context: int
+    capabilities: Capabilities
+
+    def chat(self, body: ChatBody) -> Job:
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("`top_logprobs` needs `logprobs` set to true.", "top_logprobs")
+        logprobs = body.top_logprobs if body.logprobs else None
+        prompt = Prompt(chat_tokens(body.messages, body, self.text))
+        return self._job(
+            body, [prompt], logprobs, ChatFormat(self.model_name, self.text.vocabulary)
+        )
+
+    def completion(self, body: CompletionBody) -> Job:
+        prompts = completion_prompts(body, self.text)
+        reply_format = CompletionFormat(self.model_name, self.text.vocabulary)
+        return self._job(body, prompts, body.logprobs, reply_format)
+
+    def _job(
+        self,
+        body: GenerationBody,
+        prompts: list[Prompt],
+        logprobs: int | None,
+        reply_format: Format,
+    ) -> Job:
+        if logprobs is not None and not self.capabilities.logprobs:
+            back_end = self.capabilities.description
+            raise unsupported("logprobs", f"log-probabilities on the back end {back_end}")
+        if body.best_of not in (1, body.n):
+            raise unsupported("best_of", "picking the best of several choices")
+        stop_strings, stop_tokens = self._stops(body)
+        options = TextOptions(
+            stop_strings=stop_strings,
+            show_control=not body.skip_special_tokens,
+            continues_prompt=isinstance(body, CompletionBody),
+            echo=isinstance(body, CompletionBody) and body.echo,
+        )
+        samplings = choice_samplings(body, self.text, self.capabilities)
+        choices: list[Choice] = []
+        for prompt in prompts:
+            max_tokens = self._checked_max_tokens(body, prompt.tokens)
+            for sampling in samplings:
+                request = Request(
+                    id=len(choices),
+                    prompt=prompt.tokens,
+                    max_tokens=max_tokens,
+                    sampling=sampling,
+                    stop_tokens=stop_tokens,
+                    logprobs=logprobs,
+                    prompt_logprobs=options.echo and logprobs is not None,
+                )
+                choices.append(
+                    Choice(len(choices), request, prompt.text, self.text.vocabulary, options)
+                )
+        return Job(choices, body.n, reply_format, body.stream_options if body.stream else None)
+
+    def _stops(self, body: GenerationBody) -> tuple[list[str], list[int]]:
+        check_token_ids(body.stop_token_ids, self.text.vocab_size, "stop_token_ids")
+        strings = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
+        tokens = {*body.stop_token_ids, *([] if body.ignore_eos else self.text.eos_tokens)}
+        # A control token leaves no text to match, so a stop string that names one stops on its id.
+        named = (self.text.control_token_id(string) for string in strings)
+        tokens.update(token for token in named if token is not None)
+        if body.min_tokens and (strings or tokens):
+            raise unsupported("min_tokens", "a minimum length, unless `ignore_eos` is set")
+        return strings, sorted(tokens)
+
+    def _checked_max_tokens(self, body: GenerationBody, prompt: list[int]) -> int:
+        is_chat = isinstance(body, ChatBody)
+        param = "messages" if is_chat else "prompt"
+        if not prompt:
+            raise ApiError(f"`{param}` gives an empty prompt. Send at least one token.", param)
+        room = self.max_context - len(prompt)
+        asked = (
+            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        )
+        if asked is None:
+            asked = max(1, room if is_chat else min(room, _DEFAULT_COMPLETION_TOKENS))
+        if asked > room:
+            # Clients match on "maximum context length" and read the counts from this wording.
+            raise ApiError(
+                f"This model's maximum context length is {self.max_context} tokens. However, you "
+                f"requested {len(prompt) + asked} tokens ({len(prompt)} in the {param}, {asked} "
+                f"in the completion). Shorten the {param} or lower `max_tokens`.",
+                param,
+                "context_length_exceeded",
+            )
+        if body.min_tokens > asked:
+            raise ApiError(f"`min_tokens` is over the {asked} tokens allowed.", "min_tokens")
+        check_token_ids(prompt, self.text.vocab_size, param)
+        return asked

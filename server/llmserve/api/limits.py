@@ -1,0 +1,10 @@
+"""The most that one request may ask. docs/api.md states each."""
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_CHOICES = 128  # prompts times `n`
+MAX_MESSAGES = 10_000
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024  # characters
+MAX_STOP_TOKENS = 256
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024

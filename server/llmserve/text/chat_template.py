@@ -1,0 +1,129 @@
+"""Finds a model's chat template and renders it, in the dialect of Jinja that transformers uses."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from llmserve.text.errors import PromptError
+from llmserve.text.model_files import parse_settings, read_text
+from llmserve_planner.errors import LlmserveError
+
+Message = dict[str, str]
+
+_SET_BY_SERVER = frozenset({"messages", "tools", "documents", "add_generation_prompt"})
+_REMEDY = "start the server with --chat-template FILE"
+
+
+class ChatTemplate:
+    def __init__(self, source: str, origin: Path) -> None:
+        # A template is code from the model's author, so it runs in the sandbox.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        try:
+            tree = environment.parse(source)
+            self.variables = frozenset(name.name for name in tree.find_all(nodes.Name))
+            self._template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise PromptError(
+                f"The chat template in {origin.name} has an error on line {error.lineno} "
+                f"({error.message}). Correct it, or {_REMEDY}."
+            ) from error
+        if "messages" not in self.variables:
+            raise PromptError(
+                f"The chat template in {origin.name} never reads `messages`. "
+                f"Write a Jinja template that does, and {_REMEDY}."
+            )
+        self._knows_developer = re.search(r"""["']developer["']""", source) is not None
+
+    def render(
+        self, messages: list[Message], add_generation_prompt: bool, variables: dict[str, Any]
+    ) -> str:
+        if taken := sorted(_SET_BY_SERVER.intersection(variables)):
+            raise PromptError(f"chat_template_kwargs cannot set `{taken[0]}`. Remove it.")
+        if not self._knows_developer:
+            messages = [
+                message | {"role": "system"} if message["role"] == "developer" else message
+                for message in messages
+            ]
+        try:
+            return self._template.render(
+                variables,
+                messages=messages,
+                tools=None,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            raise PromptError(f"The chat template refused these messages: {error}") from error
+
+
+def override_template(path: Path) -> ChatTemplate:
+    """The user's own template: a Jinja file, or a JSON file with a `chat_template` key."""
+    source = read_text(path)
+    if path.suffix.lower() == ".json":
+        entry = parse_settings(source, path).get("chat_template")
+        if not entry:
+            raise LlmserveError(f"{path} has no `chat_template` key. Add it, or give a Jinja file.")
+        source = _default_source(entry)
+    return ChatTemplate(source, path)
+
+
+def model_template(model_dir: Path, settings: dict[str, Any]) -> ChatTemplate:
+    path = model_dir / "chat_template.jinja"
+    if path.exists():
+        return ChatTemplate(read_text(path), path)
+    if not settings.get("chat_template"):
+        raise PromptError(
+            "This model has no chat template, so it is probably a base model. "
+            f"Use /v1/completions, serve its instruction-tuned version, or {_REMEDY}."
+        )
+    source = _default_source(settings["chat_template"])
+    return ChatTemplate(source, model_dir / "tokenizer_config.json")
+
+
+def _default_source(entry: Any) -> str:
+    match entry:
+        case str():
+            return entry
+        case {"default": str(source)}:
+            return source
+        case list():
+            for named in entry:
+                match named:
+                    case {"name": "default", "template": str(source)}:
+                        return source
+    raise PromptError(f"None of the chat templates is named `default`. Save one, and {_REMEDY}.")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which models were not trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

@@ -1,0 +1,76 @@
+"""Loads a model's tokenizer so that it gives the ids that transformers gives."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, pre_tokenizers
+
+from llmserve.text.model_files import read_text
+from llmserve_planner.errors import LlmserveError
+
+_TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+
+
+def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, as templates know them."""
+    values = {f"{role}_token": settings.get(f"{role}_token") for role in _TOKEN_ROLES}
+    return {
+        name: value["content"] if isinstance(value, dict) else value
+        for name, value in values.items()
+        if value
+    }
+
+
+def load_tokenizer(model_dir: Path, settings: dict[str, Any], model_type: str | None) -> Tokenizer:
+    # The library's own pool would start a thread on every core, the instances' included.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    path = model_dir / "tokenizer.json"
+    if not path.exists():
+        raise LlmserveError(
+            f"{model_dir} has no tokenizer.json. Write one with transformers: "
+            "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+        )
+    source = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing narrower
+        raise LlmserveError(
+            f"{path} is not a tokenizer ({error}). Download the model again."
+        ) from error
+    # Some files keep these from training, and would cut or pad prompts silently.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_special_tokens(
+        [
+            token
+            for token in named_tokens(settings).values()
+            if token not in added and tokenizer.token_to_id(token) is not None
+        ]
+    )
+    if model_type == "llama":
+        _split_as_named_class(tokenizer, settings)
+    return tokenizer
+
+
+def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # The batch call, unlike `encode`, releases the GIL and skips the offsets.
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    ids: list[int] = encoding.ids
+    return ids
+
+
+def _split_as_named_class(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """transformers 5 splits text by the rule of `tokenizer_class`, whatever tokenizer.json says."""
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    prefix_space = settings.get("add_prefix_space")
+    if name == "GPT2Tokenizer":
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif name == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
+        scheme = "always" if settings.get("legacy") else "first"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
+            prepend_scheme="never" if prefix_space is False else scheme, split=False
+        )
