@@ -1,0 +1,217 @@
+"""The load generator, against a real uvicorn whose answers each test scripts."""
+
+import asyncio
+import json
+import random
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
+import uvicorn
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llmserve.bench.completion import Job, Timing, complete
+from llmserve.bench.event_stream import Endpoint, EventSplitter, RequestFailed
+from llmserve.bench.load import (
+    LoadResult,
+    poisson_arrivals,
+    random_jobs,
+    run_clients,
+    run_schedule,
+)
+from llmserve_planner.errors import LlmserveError
+
+JOB = Job([5, 6, 7], 2)
+TOKEN = b'data: {"choices": [{"text": "a"}], "usage": null}\n\n'
+
+
+def usage(prompt, output, **more):
+    counts = {"prompt_tokens": prompt, "completion_tokens": output} | more
+    return f"data: {json.dumps({'choices': [], 'usage': counts})}\n\ndata: [DONE]\n\n".encode()
+
+
+async def honest(request):
+    body = request["json"]
+    return 200, [TOKEN] * body["max_tokens"] + [usage(len(body["prompt"]), body["max_tokens"])]
+
+
+@asynccontextmanager
+async def serving(answer):
+    async def app(scope, receive, send):
+        status, pieces = await answer(scope | {"json": json.loads((await receive())["body"])})
+        await send({"type": "http.response.start", "status": status})
+        for piece in pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
+
+    config = uvicorn.Config(app, lifespan="off", ws="none", log_config=None)
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        task = asyncio.create_task(server.serve([listener]))
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            await task
+
+
+def against(answer, act, path="", **endpoint):
+    async def run():
+        async with serving(answer) as url:
+            return await act(Endpoint(url + path, "m", **endpoint))
+
+    return asyncio.run(run())
+
+
+def scripted(status, *pieces):
+    async def answer(request):
+        return status, pieces
+
+    return against(answer, lambda endpoint: complete(endpoint, JOB))
+
+
+@pytest.mark.parametrize(
+    ("given_path", "path"),
+    [
+        ("", "/v1/completions"),
+        ("/v1/", "/v1/completions"),
+        ("/v1/completions", "/v1/completions"),
+        ("/proxy/v1", "/proxy/v1/completions"),
+    ],
+)
+def test_sends_ids_and_the_key_to_the_completions_route(given_path, path):
+    seen = {}
+
+    async def answer(request):
+        seen.update(request)
+        return await honest(request)
+
+    against(answer, lambda endpoint: complete(endpoint, JOB), given_path, api_key="key")
+    assert seen["path"] == path
+    assert (b"authorization", b"Bearer key") in seen["headers"]
+    assert seen["json"]["prompt"] == [5, 6, 7]
+    assert seen["json"]["ignore_eos"] is True
+
+
+def test_pings_and_usage_are_not_tokens():
+    counts = usage(3, 2, prompt_tokens_details={"cached_tokens": 1})
+    timing = scripted(200, b": ping\n\n", TOKEN[:9], TOKEN[9:], TOKEN, counts)
+    assert (timing.chunks, timing.text, timing.cached_tokens) == (2, "aa", 1)
+    assert timing.sent_s < timing.first_token_s <= timing.last_token_s
+
+
+@pytest.mark.parametrize(
+    ("status", "pieces", "words"),
+    [
+        (429, [b'{"error": "too busy"}'], "HTTP 429.*too busy"),
+        (200, [TOKEN, usage(3, 1)], "counted 3 and 1"),
+        (200, [TOKEN, TOKEN, usage(4, 2)], "counted 4 and 2"),
+        (200, [TOKEN, TOKEN], "without usage"),
+        (200, [b'{"choices": []}'], "without a token"),
+        (200, [TOKEN, b'data: {"error": {"message": "it died"}}\n\n'], "it died"),
+        (200, [b"data: <html>\n\n"], "not a completion chunk"),
+    ],
+)
+def test_anything_but_the_whole_answer_is_a_failure(status, pieces, words):
+    with pytest.raises(RequestFailed, match=words):
+        scripted(status, *pieces)
+
+
+def test_a_silent_server_times_out():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}", "m", timeout_s=0.05)
+        with pytest.raises(RequestFailed, match="no whole answer"):
+            asyncio.run(complete(endpoint, JOB))
+
+
+def test_a_closed_port_is_named():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+        with pytest.raises(RequestFailed, match=f"cannot reach {url}"):
+            asyncio.run(complete(Endpoint(url, "m"), JOB))
+
+
+@pytest.mark.parametrize("url", ["", "host:8000", "ftp://host", "http://host:x", "http://h/a\r\nb"])
+def test_refuses_what_is_not_a_url(url):
+    with pytest.raises(LlmserveError, match="not a server's URL"):
+        Endpoint(url, "m")
+
+
+def test_refuses_a_key_that_would_split_the_header():
+    with pytest.raises(LlmserveError, match="API key"):
+        Endpoint("http://host", "m", "key\r\nHost: other")
+
+
+def in_groups(size):
+    """Answers only once so many requests are open together."""
+    barrier, open_counts = asyncio.Barrier(size), [0]
+
+    async def answer(request):
+        open_counts.append(open_counts[-1] + 1)
+        await barrier.wait()
+        open_counts.append(open_counts[-1] - 1)
+        return await honest(request)
+
+    return answer, open_counts
+
+
+def test_clients_keep_exactly_their_number_of_requests_open():
+    answer, open_counts = in_groups(3)
+    result = against(answer, lambda endpoint: run_clients(endpoint, [JOB] * 9, 3), timeout_s=30)
+    assert (len(result.timings), result.failures, max(open_counts)) == (9, [], 3)
+
+
+def test_a_schedule_does_not_wait_for_answers():
+    answer, _ = in_groups(4)
+    jobs = [Job([1] * length, 1) for length in (3, 1, 4, 2)]
+    arrivals_s = [0.02, 0.0, 0.03, 0.01]
+    result = against(answer, lambda to: run_schedule(to, jobs, arrivals_s), timeout_s=30)
+    by_sending = sorted(result.timings, key=lambda timing: timing.sent_s)
+    assert [timing.prompt_tokens for timing in by_sending] == [1, 2, 3, 4]
+
+
+def test_a_refusal_is_counted_and_the_load_goes_on():
+    async def answer(request):
+        return (429, [b"busy"]) if request["json"]["max_tokens"] == 1 else await honest(request)
+
+    result = against(answer, lambda endpoint: run_clients(endpoint, [Job([1], 1), JOB], 1))
+    assert len(result.timings) == 1
+    with pytest.raises(RequestFailed, match=r"1 of 2 requests failed.*busy"):
+        result.require_success()
+
+
+def test_figures():
+    result = LoadResult(
+        [
+            Timing(10.0, 11.0, 13.0, 8, 0, 5, 5, ""),
+            Timing(11.0, 14.0, 15.0, 8, 0, 11, 11, ""),
+            Timing(11.0, 13.0, 13.0, 8, 0, 4, 1, ""),
+        ]
+    )
+    assert (result.ttft_s(), result.ttft_s(100)) == (2.0, 3.0)
+    assert result.tpot_s() == pytest.approx((0.5 + 0.1) / 2)
+    assert result.output_tokens_per_s() == 20 / 5
+
+
+def test_random_jobs_share_no_prefix_and_repeat_with_the_seed():
+    jobs = random_jobs([(16, 4)] * 50, range(100, 5000), random.Random(1))
+    assert jobs == random_jobs([(16, 4)] * 50, range(100, 5000), random.Random(1))
+    assert len({tuple(job.prompt[:2]) for job in jobs}) == 50
+    assert {(len(job.prompt), job.output_tokens) for job in jobs} == {(16, 4)}
+
+
+def test_poisson_arrivals_have_the_rate():
+    assert poisson_arrivals(4000, 20, random.Random(0))[-1] == pytest.approx(200, rel=0.05)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("ab:{é", min_size=1)), st.sampled_from(["\n", "\r\n"]), st.integers(1, 9))
+def test_events_do_not_depend_on_how_the_bytes_were_cut(events, newline, size):
+    stream = "".join(f": ping\n\ndata: {event}\n\n" for event in events)
+    data = stream.replace("\n", newline).encode()
+    splitter = EventSplitter()
+    found = [each for at in range(0, len(data), size) for each in splitter.feed(data[at:][:size])]
+    assert found == [event.encode() for event in events]
