@@ -1,0 +1,42 @@
+"""Draws a token from a row of logits, in torch."""
+
+import random
+
+import torch
+
+from llmserve.instance.messages import Logprob, Sampling
+
+
+def draw(logits: torch.Tensor, sampling: Sampling, tokens: list[int], prompt_tokens: int) -> int:
+    """Choose what follows `tokens`, the first `prompt_tokens` of which are the prompt."""
+    scores = _penalise(logits.to(torch.float64, copy=True), sampling, tokens, prompt_tokens)
+    if sampling.temperature == 0:
+        return int(scores.argmax())
+    scores, order = scores.sort(descending=True, stable=True)
+    if sampling.top_k > 0:
+        scores = scores[: sampling.top_k]
+    odds = ((scores - scores[0]) / sampling.temperature).exp()  # against the likeliest token
+    mass = odds[odds >= sampling.min_p].cumsum(0)
+    kept_mass = mass[torch.searchsorted(mass, sampling.top_p * mass[-1])]
+    uniform = random.Random(len(tokens) << 64 | sampling.seed).random()
+    return int(order[torch.searchsorted(mass, uniform * kept_mass)])
+
+
+def logprob(logits: torch.Tensor, token: int, alternatives: int) -> Logprob:
+    logprobs = logits.float().log_softmax(0)
+    values, ids = logprobs.topk(min(alternatives, len(logprobs)))
+    return Logprob(float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+
+
+def _penalise(
+    scores: torch.Tensor, sampling: Sampling, tokens: list[int], prompt_tokens: int
+) -> torch.Tensor:
+    for token, bias in sampling.logit_bias:
+        scores[token] += bias
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = torch.tensor(tokens).unique()
+        scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_tokens:
+        seen, counts = torch.tensor(tokens[prompt_tokens:]).unique(return_counts=True)
+        scores[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    return scores.nan_to_num(nan=-torch.inf, neginf=-torch.inf)

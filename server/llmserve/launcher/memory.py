@@ -1,0 +1,65 @@
+"""Binds memory to NUMA nodes, and reads the result back from the kernel."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from llmserve_planner.units import format_ids, parse_ids
+
+
+def has_several_nodes() -> bool:
+    return len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) > 1
+
+
+@contextlib.contextmanager
+def memory_policy(nodes: Sequence[int], interleave: bool = False) -> Iterator[str | None]:
+    """Keep what this thread allocates on `nodes`, and all that its new processes ever allocate.
+
+    Yields None, or the reason why memory is unbound.
+    """
+    try:
+        from numa import memory
+    except (ImportError, OSError, AttributeError):  # the last: it found no library to load
+        yield "libnuma is missing; install libnuma1 or numactl-libs"
+        return
+    problem = _set_policy(memory, nodes, interleave)
+    try:
+        yield problem
+    finally:
+        if problem is None:
+            memory.set_local_alloc()
+
+
+def _set_policy(memory: Any, nodes: Sequence[int], interleave: bool) -> str | None:
+    refused = "the kernel refuses memory policies; in a container, add the SYS_NICE capability"
+    if memory.LIBNUMA.numa_available() < 0:
+        return refused
+    # libnuma crashes on a node that it may not use.
+    if forbidden := set(nodes) - set(memory.get_allocation_allowed_nodes()):
+        return f"node {format_ids(sorted(forbidden))} has no memory that this process may use"
+    (memory.set_interleave_nodes if interleave else memory.set_membind_nodes)(*nodes)
+    return None if policy_nodes("thread-self") == sorted(nodes) else refused
+
+
+def policy_nodes(process: int | str) -> list[int]:
+    """The nodes to which a process's heap is bound or interleaved; none if it is unbound."""
+    with contextlib.suppress(OSError), Path(f"/proc/{process}/numa_maps").open("rb") as maps:
+        for line in maps:
+            if b" file=" not in line:  # a shared file may have a policy of its own
+                policy = re.match(rb"\w+ (?:bind|interleave)[^: ]*:([\d,-]+)", line)
+                return sorted(parse_ids(policy[1].decode())) if policy else []
+    return []
+
+
+def mapped_bytes_by_node(pid: int, file_name: str) -> dict[int, int]:
+    """Where the pages lie that a process has touched of a mapped file."""
+    placed: Counter[int] = Counter()
+    for line in Path(f"/proc/{pid}/numa_maps").read_text(errors="replace").splitlines():
+        page = re.search(r" kernelpagesize_kB=(\d+)", line)
+        if page and f" file={file_name}" in line:
+            for node, pages in re.findall(r" N(\d+)=(\d+)", line):
+                placed[int(node)] += int(pages) * int(page[1]) * 1024
+    return dict(placed)

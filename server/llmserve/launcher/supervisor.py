@@ -1,0 +1,142 @@
+"""Connects an instance's process to the router, and replaces it when it dies or freezes."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import psutil
+
+from llmserve.instance.wire import READ_BYTES, Command, Decoder, Failed, Ready, encode
+from llmserve.launcher.fleet import Fleet
+from llmserve.router.router import Router
+from llmserve_planner.errors import LlmserveError
+
+FIRST_BACKOFF_S = 0.1
+MAX_BACKOFF_S = 30.0
+STABLE_S = 60.0  # after living so long, an instance is restarted at once again
+FROZEN_CHECKS = 10
+CHECK_INTERVAL_S = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, fleet: Fleet, router: Router, index: int) -> None:
+        self._fleet, self._router, self._index = fleet, router, index
+        self._instance = router.instances[index]
+        self._reports = 0
+        self._frozen = False
+
+    async def connect(self) -> None:
+        """Wait for the spawned process to be warm, check where it is, and only then use it."""
+        child = self._fleet.children[self._index]
+        self._instance.facts = {"pid": child.pid}
+        reader, self._writer = await asyncio.open_unix_connection(sock=child.socket)
+        self._messages = _messages(reader)
+        try:
+            answer = await anext(self._messages, None)
+            if isinstance(answer, Ready):
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has died
+                    return self._attach(child.pid, answer)
+        except BaseException:
+            child.kill()
+            self._writer.close()
+            raise
+        ending = await self._reap()
+        cause = answer.cause if isinstance(answer, Failed) else f"its process {ending}."
+        raise LlmserveError(
+            f"Instance {self._index} ({self._fleet.plan.backend} back end) could not start: {cause}"
+        )
+
+    async def run(self) -> None:
+        """Relay a connected instance's reports and keep it alive, until cancelled."""
+        backoff_s = FIRST_BACKOFF_S
+        while True:
+            ready_s = time.monotonic()
+            await self._relay()
+            if time.monotonic() - ready_s > STABLE_S:
+                backoff_s = FIRST_BACKOFF_S
+            while True:
+                await asyncio.sleep(backoff_s)
+                backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+                if await self._restart():
+                    break
+
+    def _attach(self, pid: int, ready: Ready) -> None:
+        placement = self._fleet.verify(self._index)
+        for warning in placement.warnings:
+            _log.warning("Instance %d: %s.", self._index, warning)
+        self._instance.facts = {
+            "pid": pid,
+            "backend": ready.capabilities.description,
+            "threads": placement.threads,
+            "memory": placement.memory,
+        }
+        self._router.attach(self._instance, self._send, ready.capabilities)
+
+    def _send(self, command: Command) -> None:
+        if not self._writer.is_closing():  # if it is, the relay is about to move the streams
+            self._writer.write(encode(command))
+
+    async def _relay(self) -> None:
+        watchdog = asyncio.create_task(self._kill_if_frozen())
+        try:
+            async for report in self._messages:
+                self._reports += 1
+                self._router.on_report(self._instance, report)
+        except BaseException:
+            self._writer.close()
+            raise
+        finally:
+            watchdog.cancel()
+        # The streams move first: a large process takes a while to be gone.
+        self._router.detach(self._instance, "froze" if self._frozen else "died")
+        ending = await self._reap()
+        _log.warning(
+            "Instance %d %s; restarting it.", self._index, "froze" if self._frozen else ending
+        )
+
+    async def _restart(self) -> bool:
+        try:
+            self._fleet.spawn(self._index)
+            await self.connect()
+        except (LlmserveError, OSError) as error:
+            _log.warning("%s", error)
+            self._instance.facts = {"pid": None, "error": str(error)}
+            self._router.give_up_waiting(
+                "The instance serving this request died and did not restart. See the server's log."
+            )
+            return False
+        _log.info("Instance %d is ready again.", self._index)
+        return True
+
+    async def _reap(self) -> str:
+        child = self._fleet.children[self._index]
+        self._writer.close()
+        return await asyncio.to_thread(child.reap)
+
+    async def _kill_if_frozen(self) -> None:
+        """A long step reports nothing either, but it uses CPU time."""
+        child = self._fleet.children[self._index]
+        self._frozen, still, before = False, 0, None
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(child.pid)
+            while still < FROZEN_CHECKS:
+                await asyncio.sleep(CHECK_INTERVAL_S)
+                owes_work = self._instance.streams or self._instance.waiting
+                progress = (self._reports, process.cpu_times()[:2]) if owes_work else None
+                still = still + 1 if owes_work and progress == before else 0
+                before = progress
+            self._frozen = True
+            child.kill()
+
+
+async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
+    decoder = Decoder()
+    with contextlib.suppress(ConnectionError):
+        while data := await reader.read(READ_BYTES):
+            for message in decoder.feed(data):
+                yield message

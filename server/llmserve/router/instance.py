@@ -1,0 +1,78 @@
+"""What the router knows of one instance."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal
+
+from llmserve.instance.backend import Capabilities
+from llmserve.instance.messages import Load, Request
+from llmserve.instance.wire import Abort, Command, Report
+from llmserve.router.prefixes import SeenBlocks
+from llmserve.router.stream import Stream
+from llmserve_planner.plan import InstancePlan
+
+State = Literal["starting", "ready", "restarting", "stopped"]
+
+# These bound the queue's memory. They lie far above any load that could meet a latency target.
+MAX_WAITING_REQUESTS = 1024
+MAX_QUEUED_TOKENS = 1 << 18
+
+
+class Instance:
+    def __init__(self, index: int, plan: InstancePlan) -> None:
+        self.index = index
+        self.plan = plan
+        self.state: State = "starting"
+        self.facts: dict[str, Any] = {"pid": None}  # from the launcher, for /status
+        self.streams: dict[int, Stream] = {}
+        self.load = Load()
+        self.seen = SeenBlocks(0)
+        self.last_chosen = 0
+        self._send: Callable[[Command], None] = lambda command: None
+        self._unread_tokens: deque[int] = deque()  # of each request that `load` does not count yet
+
+    def connect(self, send: Callable[[Command], None], capabilities: Capabilities) -> None:
+        self.state, self._send = "ready", send
+        block_tokens = capabilities.prefix_block_tokens
+        self.seen = SeenBlocks(self.plan.kv_tokens // block_tokens if block_tokens else 0)
+
+    def disconnect(self, state: State) -> list[Stream]:
+        """Forget the process. Returns the streams that it held."""
+        streams = list(self.streams.values())
+        self.state, self.load, self.facts = state, Load(), {"pid": None}
+        self.streams.clear()
+        self._unread_tokens.clear()
+        return streams
+
+    def add(self, stream: Stream, request: Request, prefill_tokens: int) -> None:
+        self.streams[request.id] = stream
+        self._unread_tokens.append(prefill_tokens)
+        self._send(request)
+
+    def abort(self, request_id: int) -> None:
+        del self.streams[request_id]
+        self._send(Abort(request_id))
+
+    def update(self, report: Report) -> None:
+        self.load = report.load
+        for _ in range(report.new_requests):
+            self._unread_tokens.popleft()
+
+    @property
+    def waiting(self) -> int:
+        return self.load.waiting + len(self._unread_tokens)
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.load.prefill_tokens + sum(self._unread_tokens)
+
+    @property
+    def free_kv_tokens(self) -> float:
+        return (1 - self.load.kv_usage) * self.plan.kv_tokens - self.queued_tokens
+
+    @property
+    def full(self) -> bool:
+        beyond_batch = len(self.streams) - self.plan.max_batch
+        return beyond_batch >= MAX_WAITING_REQUESTS or (
+            beyond_batch >= 0 and self.queued_tokens >= MAX_QUEUED_TOKENS
+        )
