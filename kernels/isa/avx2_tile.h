@@ -1,0 +1,146 @@
+// The int8 tile for AVX2, which has no instruction that adds byte products into 32 bits.
+//
+// Widening every vpmaddubsw takes a second multiply, and so halves the speed. This tile adds eight
+// of them in 16 bits first. That is exact because of how the inputs are quantised:
+//  - two neighbouring inputs add up to at most 128 steps, so vpmaddubsw cannot saturate;
+//  - the 16 inputs of a lane have a norm of at most 32767 / kLaneNorm, so by Cauchy-Schwarz their
+//    dot product with the weights fits 16 bits. The weights' bias wraps around, and cancels.
+#pragma once
+
+#include "vector/math.h"
+
+namespace llmserve {
+namespace {
+
+constexpr int kGroup = 32;
+constexpr int kGroups = kSlice / kGroup;
+constexpr float kPairLimit = 127;                       // rounding two inputs adds up to 1
+constexpr float kNormLimit = 32767.0f / kLaneNorm - 2;  // rounding 16 adds up to 2
+
+// A group's step is a whole number of the slice's unit, so the widening multiply also rescales.
+// This many keep a slice's sum within 32 bits.
+constexpr int kMostUnits = 1023;
+
+struct alignas(64) IntSlice {
+  float unit[8];
+  struct Group {
+    int8_t values[kTileTokens][kGroup];
+    int16_t start[kTileTokens][2];  // cancels the bias of the stored weights, for each lane
+    int16_t units[kTileTokens][2];
+  } groups[kGroups];
+};
+
+INLINE float smallest_safe_step(const float* x) {
+  Floats peak = {}, squares = {};
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+    Floats part = load(x + i);
+    peak = max(peak, max(abs(part), abs(part + swapped(part, 1))));
+    squares = multiply_add(part, part, squares);
+  }
+  squares += swapped(squares, 1);
+  squares += swapped(squares, 4);
+  return max_of_lanes(max(peak * (1 / kPairLimit), _mm256_sqrt_ps(squares) * (1 / kNormLimit)));
+}
+
+INLINE void quantise_slice(const float* x, int depth, int token, IntSlice& slice) {
+  float steps[kGroups], widest = 0;
+  for (int g = 0; g < depth / kGroup; ++g) {
+    steps[g] = smallest_safe_step(x + g * kGroup);
+    widest = max(widest, steps[g]);
+  }
+  slice.unit[token] = widest / (kMostUnits - 1);
+  float per_unit = per_step(slice.unit[token]);
+
+  for (int g = 0; g < depth / kGroup; ++g, x += kGroup) {
+    IntSlice::Group& group = slice.groups[g];
+    int units = int(steps[g] * per_unit) + 1;
+    float scale = per_unit / units;
+    __m256i rounded[4];
+    Words totals = {};
+    UNROLL for (int v = 0; v < 4; ++v) {
+      rounded[v] = _mm256_cvtps_epi32(load(x + v * kLanes) * scale);
+      totals += (Words)rounded[v];
+    }
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(rounded[0], rounded[1]),
+                                       _mm256_packs_epi32(rounded[2], rounded[3]));
+    store(group.values[token],
+          _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    totals += swapped(totals, 1);
+    totals += swapped(totals, 4);
+    UNROLL for (int lane = 0; lane < 2; ++lane) {
+      group.start[token][lane] = int16_t(-128 * totals[2 * lane]);
+      group.units[token][lane] = int16_t(units);
+    }
+  }
+}
+
+// The tile needs every register. Volatile assembly keeps the compiler from hoisting loads and
+// regrouping additions, which would spill the sums.
+INLINE Shorts broadcast(const void* four_bytes) {
+  Shorts all;
+  asm volatile("vpbroadcastd %1, %0" : "=x"(all) : "m"(*static_cast<const int32_t*>(four_bytes)));
+  return all;
+}
+
+INLINE Shorts products(Bytes weights, Shorts inputs) {
+  Shorts result;
+  asm volatile("vpmaddubsw %2, %1, %0" : "=x"(result) : "x"(weights), "x"(inputs));
+  return result;
+}
+
+INLINE void add_wrapping(Shorts& sum, Shorts more) {
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(more));
+}
+
+template <int Tokens, Format F>
+void multiply_slice(const IntSlice& slice, const uint8_t* weights, int depth, float* sums,
+                    Prefetcher ahead) {
+  constexpr int kColumns = kTileVectors * kLanes;
+  Ints totals[Tokens][kPanel / kLanes] = {};
+  for (const IntSlice::Group* group = slice.groups; group < slice.groups + depth / kGroup; ++group) {
+    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kColumns) {
+      ahead.advance<kPanel / kColumns>();
+      Shorts dots[Tokens][kTileVectors];
+      UNROLL for (int t = 0; t < Tokens; ++t)
+        UNROLL for (int v = 0; v < kTileVectors; ++v) dots[t][v] = broadcast(group->start[t]);
+
+      UNROLL for (int step = 0; step < kGroup / 4; ++step) {
+        Bytes w[kTileVectors];
+        UNROLL for (int v = 0; v < kTileVectors; ++v)
+          w[v] = load_weights<F>(weights + 4 * column, step, v * kLanes);
+        UNROLL for (int t = 0; t < Tokens; ++t) {
+          Shorts quad = broadcast(group->values[t] + 4 * step);
+          UNROLL for (int v = 0; v < kTileVectors; ++v)
+            add_wrapping(dots[t][v], products(w[v], quad));
+        }
+      }
+
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        Shorts units = broadcast(group->units[t]);
+        UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          Ints& total = totals[t][unsigned(column) / kLanes + v];
+          total = dot_pairs(total, dots[t][v], units);
+        }
+      }
+    }
+    weights += kGroup * kPanel / (F == Format::int4 ? 2 : 1);
+  }
+
+  for (int t = 0; t < Tokens; ++t) {
+    UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
+      float* sum = sums + t * kPanel + v * kLanes;
+      store(sum, multiply_add(to_floats(totals[t][v]), splat(slice.unit[t]), load(sum)));
+    }
+  }
+}
+
+// The machine's int8 peak: every product is also added once, as no kernel can do with less.
+double multiply_in_registers(long rounds) {
+  Shorts dots[12] = {}, inputs = broadcast(&rounds);
+  for (long round = 0; round < rounds; ++round)
+    UNROLL for (Shorts& dot : dots) add_wrapping(dot, products((Bytes)inputs, inputs));
+  return double(rounds) * 12 * kVectorBytes;
+}
+
+}  // namespace
+}  // namespace llmserve

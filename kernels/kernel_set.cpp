@@ -1,0 +1,22 @@
+// Built once for each instruction set: its header supplies the primitives, vector/ the algorithms.
+#include "kernel_set.h"
+
+#include ISA_HEADER
+
+#include "vector/attention.h"
+#include "vector/limits.h"
+#include "vector/linear.h"
+#include "vector/softmax.h"
+
+#define QUOTED(name) #name
+#define NAME_OF(isa) QUOTED(isa)
+
+namespace llmserve::sets {
+
+extern const KernelSet ISA = {
+    NAME_OF(ISA), tile_bytes, prepare_token, multiply_panel, store_kv,
+    attend,       attend_span, merge_spans,  largest,        exponentiate,
+    sum_above,    read_through, multiply_in_registers,
+};
+
+}  // namespace llmserve::sets

@@ -1,0 +1,114 @@
+// The data layouts, and the single-threaded pieces of work that each instruction set provides.
+// Plain data only: an inline function here would be compiled for every instruction set,
+// and the linker could keep a copy that this CPU cannot run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace llmserve {
+
+constexpr int kPanel = 64;         // outputs whose weights are stored together
+constexpr int kDepthUnit = 32;     // inputs are padded to a multiple of this
+constexpr int kSlice = 1024;       // inputs multiplied at a time, so that their weights stay in L2
+constexpr int kTileTokens = 6;     // tokens that share each load of the weights
+constexpr int kMaxRotation = 256;  // the widest Hadamard block
+
+// In every 32 inputs of an int8 row, the weights at 4n and 4n+1 have at most this Euclidean norm,
+// and so have those at 4n+2 and 4n+3. AVX2 relies on it to add their products in 16 bits.
+constexpr int kLaneNorm = 200;
+
+// What a 4-bit code stands for: the Lloyd-Max levels of a Gaussian, scaled to respect kLaneNorm.
+constexpr int8_t kInt4Levels[16] = {-50, -38, -30, -23, -17, -12, -7, -2,
+                                    2,   7,   12,  17,  23,  30,  38, 50};
+
+enum class Format {
+  int8,  // [panel][depth / 4][64][4], each weight plus 128
+  int4,  // [panel][depth / 8][64][4], the first four inputs in the low nibbles
+  bf16,  // [panel][depth / 2][64][2]
+};
+
+// y = row_scale * (W . hadamard(x * input_scale - input_shift)) + bias
+struct Matrix {
+  Format format;
+  int inputs, depth;  // depth is inputs, padded
+  int outputs, panels;
+  int rotation;    // the Hadamard block, or 1 for none
+  float norm_eps;  // x is first divided by its root mean square, unless this is negative
+  bool gated;      // a panel holds 32 gates and 32 values, and gives silu(gate) * value
+  const uint8_t* weights;
+  const float *row_scale, *bias, *input_scale, *input_shift;
+};
+
+// One panel, times a run of tokens that starts on a tile.
+struct PanelTask {
+  const uint8_t* prepared;  // [slice][tile], from the run's first tile
+  size_t slice_stride;
+  int panel, tokens;
+  float* out;
+  size_t out_stride;
+  bool add;
+  float* sums;        // scratch: [tokens][kPanel]
+  uint8_t* expanded;  // scratch: [kSlice][kPanel]
+};
+
+constexpr int kBlockTokens = 32;
+constexpr int kSpanTokens = 256;  // softmax is cut at fixed positions, whoever computes the parts
+constexpr int kMaxHeadDim = 256;
+constexpr int kQueryRows = 24;  // query vectors that share one pass over a KV head
+
+// A layer's attention and its KV cache, which is [block][kv head] records of:
+//   float key_step[32], value_step[32];
+//   keys[depth / 2][32 tokens][2];  values[depth / 32][16 token pairs][32][2];
+struct Attention {
+  int heads, kv_heads, head_dim, depth;  // depth is head_dim, padded to a multiple of 32
+  bool wide;                             // int16 keys and values, else int8
+  bool rope;
+  float norm_eps;
+  const float *query_norm, *key_norm;  // [head_dim], or null
+  const float *key_scale, *key_shift;  // [kv head][head_dim]; softmax cancels the shift
+  uint8_t* cache;
+  size_t record_bytes;
+};
+
+// One sequence's new tokens, as one KV head sees them.
+struct HeadRun {
+  const int32_t* blocks;
+  int kv_head, first_position, tokens;
+  const float* qkv;   // [token][queries, keys, values]
+  const float* rope;  // [token][cosines, sines]
+  float* out;         // [token][heads * head_dim]
+};
+
+// Some of a run's query vectors, counted by token and then by head within the KV head's group.
+struct QueryTile {
+  HeadRun run;
+  int first_row, rows;
+};
+
+// A softmax over some positions is kept as {peak, total, weighted values[depth]}.
+constexpr int kPartialHeader = 2;
+
+struct KernelSet {
+  const char* name;
+
+  size_t (*tile_bytes)(Format);  // of one slice of one tile, once prepared
+  void (*prepare_token)(const Matrix&, const float* x, int token_in_tile, uint8_t* tile,
+                        size_t slice_stride);
+  void (*multiply_panel)(const Matrix&, const PanelTask&);
+
+  void (*store_kv)(const Attention&, const HeadRun&);
+  void (*attend)(const Attention&, const QueryTile&);
+  // The same in two steps, with partials laid out as [span][row].
+  void (*attend_span)(const Attention&, const QueryTile&, int span, float* partials);
+  void (*merge_spans)(const Attention&, const QueryTile&, const float* partials);
+
+  float (*largest)(const float* x, int count);
+  void (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
+  float (*sum_above)(const float* x, int count, float floor);
+
+  uint32_t (*read_through)(const uint8_t* data, size_t bytes, size_t lead_bytes);
+  double (*multiply_in_registers)(long rounds);  // returns how many multiply-adds it did
+};
+
+}  // namespace llmserve

@@ -1,0 +1,94 @@
+// The Python module. server/llmserve/_kernels.pyi documents it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "operands.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace llmserve;
+
+namespace {
+
+// These keep the GIL, which is what stops two Python threads from using one team at once.
+
+void checked_linear(Team& team, const BoundMatrix& bound, const Rows& x, const Rows& out, int tokens,
+                    bool add) {
+  const Matrix& matrix = bound.matrix;
+  linear(team, matrix, x.check(tokens, matrix.inputs), out.check(tokens, matrix.outputs), tokens, add);
+}
+
+void checked_attention(Team& team, const BoundAttention& bound, const Batch& batch, const Rows& qkv,
+                       const Rows& out) {
+  const Attention& layer = bound.layer;
+  require(batch.blocks_needed <= bound.cache.shape(0), "a block number is beyond the cache");
+  require(batch.rope.shape(1) == size_t(layer.head_dim), "rope must be head_dim wide");
+  require(!qkv.overlaps(out), "attention cannot write over its input");
+  attention(team, layer, batch.sequences,
+            qkv.check(batch.tokens, (layer.heads + 2 * layer.kv_heads) * layer.head_dim),
+            batch.rope.data(), out.check(batch.tokens, layer.heads * layer.head_dim));
+}
+
+using DrawTuple = std::tuple<int, float, float, float, int, uint64_t, uint64_t>;
+
+std::vector<int> checked_sample(Team& team, const Rows& logits, const std::vector<DrawTuple>& given) {
+  std::vector<Draw> draws;
+  for (const auto& [row, temperature, top_p, min_p, top_k, seed, position] : given) {
+    require(row >= 0 && size_t(row) < logits.array.shape(0), "a draw's row is beyond the logits");
+    require(temperature >= 0 && top_k >= 0, "temperature and top_k cannot be negative");
+    require(top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1, "top_p and min_p are from 0 to 1");
+    draws.push_back({row, temperature, top_p, min_p, top_k, seed, position});
+  }
+  return sample(team, logits.array.data(), logits.array.shape(1), draws);
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const KernelSet* set : runnable_sets()) names.push_back(set->name);
+  return names;
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  nb::set_leak_warnings(false);  // an engine may well live until the process ends
+  module.attr("PANEL") = kPanel;
+  module.attr("DEPTH_UNIT") = kDepthUnit;
+  module.attr("MAX_ROTATION") = kMaxRotation;
+  module.attr("LANE_NORM") = kLaneNorm;
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.attr("INT4_LEVELS") = std::vector<int>(std::begin(kInt4Levels), std::end(kInt4Levels));
+
+  // noconvert: a silent copy of a wrongly typed array would take the writes, or the sharing, away.
+  nb::class_<Rows>(module, "Rows").def(nb::init<Array<float, 2>>(), "values"_a.noconvert());
+
+  nb::class_<BoundMatrix>(module, "Matrix")
+      .def(nb::init<const std::string&, Array<const uint8_t, 2>, int, Vector, Vector, Vector, Vector,
+                    int, std::optional<float>, bool>(),
+           "format"_a, "weights"_a.noconvert(), "outputs"_a, "row_scale"_a, "bias"_a, "input_scale"_a,
+           "input_shift"_a, "rotation"_a, "norm_eps"_a = nb::none(), "gated"_a = false);
+
+  nb::class_<BoundAttention>(module, "Attention")
+      .def(nb::init<Array<uint8_t, 3>, int, bool, Array<const float, 2>, Array<const float, 2>, bool,
+                    std::optional<Vector>, std::optional<Vector>, float>(),
+           "cache"_a.noconvert(), "heads"_a, "wide"_a, "key_scale"_a, "key_shift"_a, "rope"_a = true,
+           "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "norm_eps"_a = 0.0f);
+
+  nb::class_<Batch>(module, "Batch")
+      .def(nb::init<std::vector<Batch::Entry>, Array<const float, 2>>(), "sequences"_a, "rope"_a);
+
+  nb::class_<Team>(module, "Team")
+      .def(nb::init<const std::vector<int>&, const std::string&>(), "cpus"_a, "isa"_a = "")
+      .def_prop_ro("isa", [](const Team& team) { return team.set.name; })
+      .def("linear", checked_linear, "matrix"_a, "x"_a, "out"_a, "tokens"_a, "add"_a = false)
+      .def("attention", checked_attention, "layer"_a, "batch"_a, "qkv"_a, "out"_a)
+      .def("sample", checked_sample, "logits"_a, "draws"_a);
+
+  module.def("instruction_sets", instruction_sets);
+  module.def("kv_record_bytes", kv_record_bytes, "head_dim"_a, "wide"_a);
+  module.def("read_bandwidth", read_bandwidth, "cpus"_a, nb::call_guard<nb::gil_scoped_release>());
+  module.def("int8_peak", int8_peak, "cpus"_a, nb::call_guard<nb::gil_scoped_release>());
+}

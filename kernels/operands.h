@@ -1,0 +1,138 @@
+// NumPy arrays bound to the kernels' layouts. Their shapes are checked once, here, and they are
+// kept alive, so that a call in the middle of a step costs no conversion.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <cmath>
+#include <optional>
+#include <stdexcept>
+#include <tuple>
+
+#include "ops.h"
+
+namespace llmserve {
+
+template <class T, int Dimensions>
+using Array = nanobind::ndarray<T, nanobind::ndim<Dimensions>, nanobind::c_contig, nanobind::device::cpu>;
+using Vector = Array<const float, 1>;
+
+constexpr size_t kMostElements = 1 << 24;  // along any one axis, so that indices fit an int
+
+inline void require(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
+// Activations: a row for each token.
+struct Rows {
+  explicit Rows(Array<float, 2> values) : array(values) {
+    require(array.shape(0) <= kMostElements && array.shape(1) <= kMostElements, "rows are too large");
+  }
+
+  float* check(int tokens, int width) const {
+    require(tokens >= 0 && size_t(tokens) <= array.shape(0), "there are fewer rows than tokens");
+    require(array.shape(1) == size_t(width), "the rows have the wrong width");
+    return array.data();
+  }
+
+  bool overlaps(const Rows& other) const {
+    return array.data() < other.array.data() + other.array.size() &&
+           other.array.data() < array.data() + array.size();
+  }
+
+  Array<float, 2> array;
+};
+
+struct BoundMatrix {
+  BoundMatrix(const std::string& format, Array<const uint8_t, 2> weights, int outputs,
+              Vector row_scale, Vector bias, Vector input_scale, Vector input_shift, int rotation,
+              std::optional<float> norm_eps, bool gated)
+      : weights(weights), vectors{row_scale, bias, input_scale, input_shift} {
+    require(format == "int8" || format == "int4" || format == "bf16", "format is int8, int4 or bf16");
+    require(outputs > 0 && size_t(outputs) <= kMostElements, "outputs is out of range");
+    require(input_scale.size() > 0 && input_scale.size() <= kMostElements, "inputs is out of range");
+    int inputs = input_scale.size(), depth = divide_up(inputs, kDepthUnit) * kDepthUnit;
+    int panels = divide_up(outputs, gated ? kPanel / 2 : kPanel);
+    size_t bits = format == "int4" ? 4 : format == "int8" ? 8 : 16;
+    require(weights.shape(0) == size_t(panels) && weights.shape(1) == bits * depth * kPanel / 8,
+            "weights must be [panels, bytes of a panel]");
+    require(row_scale.size() == size_t(panels) * kPanel && bias.size() == row_scale.size(),
+            "row_scale and bias need a value for each row of each panel");
+    require(input_shift.size() == input_scale.size(), "input_shift needs a value for each input");
+    require(rotation == 1 || (rotation >= kDepthUnit && rotation <= kMaxRotation &&
+                              !(rotation & (rotation - 1)) && depth % rotation == 0),
+            "rotation must be 1, or a power of two from 32 to 256 that divides the padded inputs");
+    require(norm_eps.value_or(0) >= 0, "norm_eps cannot be negative");
+    matrix = {bits == 4 ? Format::int4 : bits == 8 ? Format::int8 : Format::bf16,
+              inputs, depth, outputs, panels, rotation, norm_eps.value_or(-1), gated,
+              weights.data(), row_scale.data(), bias.data(), input_scale.data(), input_shift.data()};
+  }
+
+  Matrix matrix;
+  Array<const uint8_t, 2> weights;
+  std::vector<Vector> vectors;
+};
+
+inline size_t kv_record_bytes(int head_dim, bool wide) {
+  return kBlockTokens * (2 * sizeof(float) + 2 * divide_up(head_dim, 32) * 32 * (wide ? 2 : 1));
+}
+
+struct BoundAttention {
+  BoundAttention(Array<uint8_t, 3> cache, int heads, bool wide, Array<const float, 2> key_scale,
+                 Array<const float, 2> key_shift, bool rope, std::optional<Vector> query_norm,
+                 std::optional<Vector> key_norm, float norm_eps)
+      : cache(cache), key_scale(key_scale), key_shift(key_shift), norms{query_norm, key_norm} {
+    size_t kv_heads = key_scale.shape(0), head_dim = key_scale.shape(1);
+    require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0,
+            "head_dim must be even and at most 256");
+    require(heads > 0 && heads <= 1024 && kv_heads > 0 && heads % kv_heads == 0,
+            "heads must be a multiple of the KV heads, and at most 1024");
+    require(key_shift.shape(0) == kv_heads && key_shift.shape(1) == head_dim,
+            "key_shift must have key_scale's shape");
+    require(cache.shape(1) == kv_heads && cache.shape(2) == kv_record_bytes(head_dim, wide),
+            "the cache must be [blocks, KV heads, kv_record_bytes]");
+    require(reinterpret_cast<uintptr_t>(cache.data()) % 4 == 0, "the cache must be aligned to 4 bytes");
+    for (const auto& norm : norms)
+      require(!norm || norm->size() == head_dim, "a head's norm needs head_dim values");
+    layer = {heads, int(kv_heads), int(head_dim), divide_up(head_dim, 32) * 32, wide, rope, norm_eps,
+             query_norm ? query_norm->data() : nullptr, key_norm ? key_norm->data() : nullptr,
+             key_scale.data(), key_shift.data(), cache.data(), cache.shape(2)};
+  }
+
+  Attention layer;
+  Array<uint8_t, 3> cache;
+  Array<const float, 2> key_scale, key_shift;
+  std::optional<Vector> norms[2];
+};
+
+// The sequences of one step: for each, its first new position, how many tokens, and its blocks.
+struct Batch {
+  using Entry = std::tuple<int, int, std::vector<int32_t>>;
+
+  Batch(std::vector<Entry> given, Array<const float, 2> rope) : entries(std::move(given)), rope(rope) {
+    size_t total = 0;
+    for (const auto& [first_position, count, blocks] : entries) {
+      require(first_position >= 0 && count > 0, "a sequence needs a position and at least one token");
+      size_t length = size_t(first_position) + count;
+      require(length <= kMostElements, "a sequence is too long");
+      require(length <= blocks.size() * kBlockTokens, "a sequence has too few blocks");
+      for (int32_t block : blocks) {
+        require(block >= 0, "a block number is negative");
+        blocks_needed = std::max(blocks_needed, size_t(block) + 1);
+      }
+      sequences.push_back({first_position, count, blocks.data()});
+      total += count;
+    }
+    require(rope.shape(0) == total && total <= kMostElements, "rope needs a row for each token");
+    tokens = total;
+  }
+  Batch(const Batch&) = delete;  // `sequences` points into `entries`
+
+  std::vector<Entry> entries;
+  Array<const float, 2> rope;
+  std::vector<Sequence> sequences;
+  size_t blocks_needed = 0;
+  int tokens;
+};
+
+}  // namespace llmserve

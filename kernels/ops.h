@@ -1,0 +1,74 @@
+// The threaded operations. They trust their arguments, which module.cpp has checked.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernel_set.h"
+#include "pool.h"
+
+namespace llmserve {
+
+std::vector<const KernelSet*> runnable_sets();  // fastest first
+
+// The set of that name; with no name, the one in $LLMSERVE_ISA, or else the fastest.
+const KernelSet& choose_set(std::string name = "");
+
+inline int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+// Working memory on a cache line. It only grows, and keeps nothing when it does.
+class Scratch {
+ public:
+  template <class T>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > lines_ * sizeof(Line)) {
+      memory_.reset();
+      lines_ = 0;
+      size_t lines = count * sizeof(T) / sizeof(Line) + 1;
+      memory_.reset(new Line[lines]);
+      lines_ = lines;
+    }
+    return reinterpret_cast<T*>(memory_.get());
+  }
+
+ private:
+  struct alignas(64) Line { char bytes[64]; };
+  std::unique_ptr<Line[]> memory_;
+  size_t lines_ = 0;
+};
+
+// Threads, an instruction set and working memory. It runs one operation at a time.
+struct Team {
+  Team(const std::vector<int>& cpus, const std::string& isa) : set(choose_set(isa)), pool(cpus) {}
+
+  const KernelSet& set;
+  Pool pool;
+  Scratch shared, per_thread;
+};
+
+void linear(Team&, const Matrix&, const float* x, float* out, int tokens, bool add);
+
+struct Sequence {
+  int first_position, tokens;
+  const int32_t* blocks;
+};
+
+// Stores the new tokens' keys and values, then attends. Rows follow the order of `sequences`.
+void attention(Team&, const Attention&, const std::vector<Sequence>& sequences, const float* qkv,
+               const float* rope, float* out);
+
+struct Draw {
+  int row;
+  float temperature, top_p, min_p;
+  int top_k;
+  uint64_t seed, position;
+};
+
+// A token for each draw, or -1 where the logits hold no finite number.
+std::vector<int> sample(Team&, const float* logits, int vocabulary, const std::vector<Draw>& draws);
+
+double read_bandwidth(const std::vector<int>& cpus);  // bytes a second
+double int8_peak(const std::vector<int>& cpus);       // multiply-adds a second
+
+}  // namespace llmserve

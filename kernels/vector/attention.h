@@ -1,0 +1,214 @@
+// Attention in 16-bit integers, one span of positions at a time.
+// Integer sums are exact and spans are merged in order, so a query's result does not depend on
+// which other queries share its tile, or on which threads took the spans.
+#pragma once
+
+#include "vector/kv_record.h"
+
+namespace llmserve {
+namespace {
+
+constexpr int kSpanBlocks = kSpanTokens / kBlockTokens;
+constexpr int kPairVectors = kTileVectors * kLanes > 32 ? 32 / kLanes : kTileVectors;
+constexpr int kPairColumns = kPairVectors * kLanes;
+constexpr int kPartialFloats = kPartialHeader + kMaxHeadDim;
+
+// The most that a factor may be, for `terms` products with keys or values to fit 32 bits.
+template <class T>
+INLINE float factor_limit(int terms) { return min(32767, 0x7fffffff / kKvLimit<T> / terms); }
+
+struct Query {
+  alignas(64) int16_t values[kMaxHeadDim];
+  float step;  // makes a dot product a score, in powers of two
+  int length;  // how many positions it sees
+};
+
+INLINE int tile_length(const Attention& layer, const QueryTile& tile, int row) {
+  return tile.run.first_position + (tile.first_row + row) / (layer.heads / layer.kv_heads) + 1;
+}
+
+template <class T>
+void load_queries(const Attention& layer, const QueryTile& tile, Query* queries) {
+  int group = layer.heads / layer.kv_heads, rotation = head_rotation(layer);
+  const float* key_scale = layer.key_scale + tile.run.kv_head * layer.head_dim;
+  float score_scale = kLog2E / __builtin_sqrtf(layer.head_dim) / rotation;
+  for (int row = 0; row < tile.rows; ++row) {
+    alignas(64) float x[kMaxHeadDim];
+    int index = tile.first_row + row, head = tile.run.kv_head * group + index % group;
+    load_positioned(layer, tile.run, index / group, head, layer.query_norm, x);
+    for (int i = 0; i < layer.head_dim; ++i) x[i] /= key_scale[i];
+    hadamard(x, layer.depth, rotation);
+    Query& query = queries[row];
+    query.step = score_scale * quantise(x, layer.depth, factor_limit<T>(layer.depth), query.values);
+    query.length = tile_length(layer, tile, row);
+  }
+}
+
+// dots[row] += factors[row] . table[pair][32][2], over kPairColumns of the 32 columns.
+// Meanwhile it asks for as many bytes at `ahead` as it reads.
+template <int Rows, class T>
+INLINE void dot_table(Ints (&dots)[Rows][kPairVectors], const int16_t* factors, int stride,
+                      const T* table, int pairs, const T* ahead) {
+  _Pragma("GCC unroll 2") for (int pair = 0; pair < pairs; ++pair) {
+    __builtin_prefetch(ahead + pair * 2 * kPairColumns, 0, 2);
+    Shorts columns[kPairVectors];
+    UNROLL for (int v = 0; v < kPairVectors; ++v)
+      columns[v] = load_pairs(table + pair * 64 + v * 2 * kLanes);
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      Shorts both = (Shorts)splat(load<int32_t>(factors + row * stride + 2 * pair));
+      UNROLL for (int v = 0; v < kPairVectors; ++v) {
+        dots[row][v] = dot_pairs(dots[row][v], columns[v], both);
+        KEEP_IN_REGISTER(dots[row][v]);
+      }
+    }
+  }
+}
+
+// Turns a row's scores into rounded softmax weights with the values' steps folded in.
+// Fills the partial's header, and returns the weights' step.
+template <class T>
+INLINE float weigh(float* scores, const float* value_steps, int seen, int count, int16_t* weights,
+                   float* partial) {
+  for (int i = max(seen, 0); i < count; ++i) scores[i] = kLowest;
+  Floats peaks = splat(kLowest), totals = {};
+  for (int i = 0; i < count; i += 2 * kLanes)
+    peaks = max(peaks, max(load(scores + i), load(scores + i + kLanes)));
+  float peak = max_of_lanes(peaks);
+  for (int i = 0; i < count; i += kLanes) {
+    Floats weight = exp2(load(scores + i) - peak);
+    totals += weight;
+    store(scores + i, weight * load(value_steps + i));
+  }
+  partial[0] = peak;
+  partial[1] = sum_of_lanes(totals);
+  return quantise(scores, count, factor_limit<T>(kSpanTokens), weights);
+}
+
+template <int Rows, class T>
+void attend_rows(const Attention& layer, const HeadRun& run, const Query* queries, int span,
+                 float* partials) {
+  int first = span * kSpanTokens, first_block = span * kSpanBlocks, depth = layer.depth;
+  int length = queries[Rows - 1].length, last_block = (length - 1) / kBlockTokens;
+  int blocks = min(kSpanBlocks, last_block + 1 - first_block), stride = kPartialHeader + depth;
+  alignas(64) float scores[Rows][kSpanTokens], value_steps[kSpanTokens];
+  alignas(64) int16_t weights[Rows][kSpanTokens];
+
+  for (int block = 0; block < blocks; ++block) {
+    Record<T> record(layer, run, first_block + block);
+    for (int column = 0; column < kBlockTokens; column += kPairColumns) {
+      Ints dots[Rows][kPairVectors] = {};
+      dot_table(dots, queries->values, sizeof(Query) / 2, record.keys + 2 * column, depth / 2,
+                record.values + column * depth);
+      UNROLL for (int v = 0; v < kPairVectors; ++v) {
+        int slot = column + v * kLanes, i = block * kBlockTokens + slot;
+        // Slots past the end hold whatever an earlier request left there.
+        Ints written = lane_numbers() < length - first - i;
+        store(value_steps + i, load<Ints>(record.value_steps + slot) & written);
+        UNROLL for (int row = 0; row < Rows; ++row)
+          store(scores[row] + i,
+                to_floats(dots[row][v]) * load(record.key_steps + slot) * queries[row].step);
+      }
+    }
+  }
+
+  float steps[Rows];
+  for (int row = 0; row < Rows; ++row)
+    steps[row] = weigh<T>(scores[row], value_steps, queries[row].length - first,
+                          blocks * kBlockTokens, weights[row], partials + row * stride);
+
+  for (int column = 0; column < depth; column += kPairColumns) {
+    Ints dots[Rows][kPairVectors] = {};
+    for (int block = 0; block < blocks; ++block) {
+      Record<T> record(layer, run, first_block + block);
+      Record<T> later(layer, run, min(first_block + block + kSpanBlocks, last_block));
+      __builtin_prefetch(later.key_steps + column % 64, 0, 2);
+      dot_table(dots, weights[0] + block * kBlockTokens, kSpanTokens,
+                record.values + column / 32 * 32 * kBlockTokens + column % 32 * 2,
+                kBlockTokens / 2, later.keys + column * kBlockTokens);
+    }
+    UNROLL for (int row = 0; row < Rows; ++row)
+      UNROLL for (int v = 0; v < kPairVectors; ++v)
+        store(partials + row * stride + kPartialHeader + column + v * kLanes,
+              to_floats(dots[row][v]) * steps[row]);
+  }
+}
+
+// Rows that end before the span get no meaningful partial; merging skips them.
+void attend_loaded(const Attention& layer, const QueryTile& tile, const Query* queries, int span,
+                   float* partials) {
+  for (int row = 0; row < tile.rows; row += kTileTokens) {
+    int rows = min(kTileTokens, tile.rows - row);
+    if (queries[row + rows - 1].length <= span * kSpanTokens) continue;
+    with_constant<kTileTokens>(rows, [&](auto count) {
+      auto attend_some = layer.wide ? attend_rows<count.value, int16_t> : attend_rows<count.value, int8_t>;
+      attend_some(layer, tile.run, queries + row, span, partials + row * (kPartialHeader + layer.depth));
+    });
+  }
+}
+
+// The softmax of a tile's rows over the spans added so far.
+struct Merged {
+  float rows[kQueryRows][kPartialFloats];
+
+  void add(const Attention& layer, const QueryTile& tile, int span, const float* partial) {
+    int floats = kPartialHeader + layer.depth;
+    for (int row = 0; row < tile.rows; ++row, partial += floats) {
+      float* merged = rows[row];
+      if (span == 0) {
+        __builtin_memcpy(merged, partial, floats * sizeof(float));
+      } else if (tile_length(layer, tile, row) > span * kSpanTokens) {
+        float fading = exp2(splat(-__builtin_fabsf(merged[0] - partial[0])))[0];
+        bool rises = partial[0] > merged[0];
+        float old_share = rises ? fading : 1, new_share = rises ? 1 : fading;
+        merged[0] = max(merged[0], partial[0]);
+        merged[1] = merged[1] * old_share + partial[1] * new_share;
+        for (int i = kPartialHeader; i < floats; i += kLanes)
+          store(merged + i, load(merged + i) * old_share + load(partial + i) * new_share);
+      }
+    }
+  }
+
+  void write(const Attention& layer, const QueryTile& tile) {
+    int group = layer.heads / layer.kv_heads, rotation = head_rotation(layer);
+    for (int row = 0; row < tile.rows; ++row) {
+      int index = tile.first_row + row, head = tile.run.kv_head * group + index % group;
+      float* out = tile.run.out + (size_t(index / group) * layer.heads + head) * layer.head_dim;
+      float *values = rows[row] + kPartialHeader, scale = 1 / (rows[row][1] * rotation);
+      hadamard(values, layer.depth, rotation);  // undoes the one that the values were stored with
+      for (int i = 0; i < layer.head_dim; ++i) out[i] = values[i] * scale;
+    }
+  }
+};
+
+INLINE int span_count(const Attention& layer, const QueryTile& tile) {
+  return (tile_length(layer, tile, tile.rows - 1) + kSpanTokens - 1) / kSpanTokens;
+}
+
+void attend(const Attention& layer, const QueryTile& tile) {
+  Query queries[kQueryRows];
+  (layer.wide ? load_queries<int16_t> : load_queries<int8_t>)(layer, tile, queries);
+  Merged merged;
+  for (int span = 0; span < span_count(layer, tile); ++span) {
+    float partials[kQueryRows * kPartialFloats];
+    attend_loaded(layer, tile, queries, span, partials);
+    merged.add(layer, tile, span, partials);
+  }
+  merged.write(layer, tile);
+}
+
+void attend_span(const Attention& layer, const QueryTile& tile, int span, float* partials) {
+  Query queries[kQueryRows];
+  (layer.wide ? load_queries<int16_t> : load_queries<int8_t>)(layer, tile, queries);
+  attend_loaded(layer, tile, queries, span,
+                partials + size_t(span) * tile.rows * (kPartialHeader + layer.depth));
+}
+
+void merge_spans(const Attention& layer, const QueryTile& tile, const float* partials) {
+  Merged merged;
+  for (int span = 0; span < span_count(layer, tile); ++span)
+    merged.add(layer, tile, span, partials + size_t(span) * tile.rows * (kPartialHeader + layer.depth));
+  merged.write(layer, tile);
+}
+
+}  // namespace
+}  // namespace llmserve

@@ -1,0 +1,95 @@
+"""The C++ kernels. Each class checks its arrays' shapes, raising `ValueError`, and keeps them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+PANEL: int
+DEPTH_UNIT: int
+MAX_ROTATION: int
+LANE_NORM: int
+BLOCK_TOKENS: int
+INT4_LEVELS: list[int]
+
+class Rows:
+    """Activations, a row for each token."""
+
+    def __init__(self, values: NDArray[np.float32]) -> None: ...
+
+class Matrix:
+    """y = row_scale * (weights . hadamard(x * input_scale - input_shift)) + bias.
+
+    With `norm_eps`, x is first divided by its root mean square. A `gated` matrix has 32 gates and
+    32 values in each panel, and gives silu(gate) * value.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        weights: NDArray[np.uint8],
+        outputs: int,
+        row_scale: NDArray[np.float32],
+        bias: NDArray[np.float32],
+        input_scale: NDArray[np.float32],
+        input_shift: NDArray[np.float32],
+        rotation: int,
+        norm_eps: float | None = None,
+        gated: bool = False,
+    ) -> None: ...
+
+class Attention:
+    """A layer's heads and its cache, [blocks, KV heads, kv_record_bytes], of int8 or `wide` int16.
+
+    Keys are stored as (key - key_shift) * key_scale, which changes only how they round.
+    """
+
+    def __init__(
+        self,
+        cache: NDArray[np.uint8],
+        heads: int,
+        wide: bool,
+        key_scale: NDArray[np.float32],
+        key_shift: NDArray[np.float32],
+        rope: bool = True,
+        query_norm: NDArray[np.float32] | None = None,
+        key_norm: NDArray[np.float32] | None = None,
+        norm_eps: float = 0.0,
+    ) -> None: ...
+
+class Batch:
+    """Each sequence's (first new position, new tokens, blocks), and each token's cosines, sines."""
+
+    def __init__(
+        self, sequences: Sequence[tuple[int, int, Sequence[int]]], rope: NDArray[np.float32]
+    ) -> None: ...
+
+class Team:
+    """A thread for each of `cpus` (-1: unpinned). The caller is the first, and pins itself."""
+
+    def __init__(self, cpus: Sequence[int], isa: str = "") -> None: ...
+    @property
+    def isa(self) -> str: ...
+    def linear(self, matrix: Matrix, x: Rows, out: Rows, tokens: int, add: bool = False) -> None:
+        """Write the first `tokens` rows of `out`, or `add` to them."""
+
+    def attention(self, layer: Attention, batch: Batch, qkv: Rows, out: Rows) -> None:
+        """Store the batch's keys and values in the cache, and attend."""
+
+    def sample(
+        self, logits: Rows, draws: Sequence[tuple[int, float, float, float, int, int, int]]
+    ) -> list[int]:
+        """A token for each (row, temperature, top_p, min_p, top_k, seed, position).
+
+        It is -1 where the logits have no finite peak.
+        """
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+
+def kv_record_bytes(head_dim: int, wide: bool) -> int: ...
+def read_bandwidth(cpus: Sequence[int]) -> float:
+    """Bytes a second."""
+
+def int8_peak(cpus: Sequence[int]) -> float:
+    """Multiply-adds a second."""

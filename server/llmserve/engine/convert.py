@@ -1,0 +1,188 @@
+"""Converts a checkpoint to the kernels' layout, a few thousand rows in memory at a time."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from llmserve._kernels import PANEL
+from llmserve.engine.architecture import Architecture
+from llmserve.engine.arrays import Bytes, Floats, round_up, to_bfloat16
+from llmserve.engine.calibration import Balance, Calibration, balance, normalise, signs, X
+from llmserve.engine.checkpoint import Checkpoint, Tensor
+from llmserve.engine.packing import pack
+from llmserve.engine.weight_file import WeightWriter
+from llmserve.hub import fetch_config
+
+_CHUNK_VALUES = 1 << 20  # NumPy's passes over a chunk then stay in the cache
+_GATES = PANEL // 2
+
+Chunks = Callable[[], Iterator[Floats]]  # a matrix's rows, in whole panels but for the last
+
+
+def convert(
+    model_dir: Path, weights: str, file: BinaryIO, on_progress: Callable[[int, int], None]
+) -> None:
+    config = fetch_config(str(model_dir))
+    writer = WeightWriter(file)
+    _Converter(model_dir, Architecture(config), weights, writer, on_progress).write_model()
+    writer.finish({"config": config, "weights": weights})
+
+
+class _Converter:
+    """Walks the model as a forward pass does, carrying the calibration text's activations."""
+
+    def __init__(
+        self,
+        model_dir: Path,
+        architecture: Architecture,
+        weights: str,
+        writer: WeightWriter,
+        on_progress: Callable[[int, int], None],
+    ) -> None:
+        self._checkpoint = Checkpoint(model_dir)
+        self._calibration = Calibration(model_dir, architecture)
+        self._shape, self._norm_eps = architecture.shape, architecture.norm_eps
+        self._weights, self._writer, self._on_progress = weights, writer, on_progress
+        self._done = 0
+
+    def write_model(self) -> None:
+        shape, table_shape = self._shape, (self._shape.vocab, self._shape.hidden)
+        names = ["model.embed_tokens.weight", "lm_head.weight"]
+        if shape.tied_embeddings:  # some checkpoints keep only the head's name for the one table
+            names = [next((name for name in names if name in self._checkpoint), names[0])] * 2
+        embedding, head = (self._checkpoint.tensor(name, *table_shape) for name in names)
+
+        self._on_progress(0, shape.layers + 1)
+        self._writer.write_parts("embedding", map(to_bfloat16, _stacked(embedding)()))
+        x = np.concatenate([embedding.rows(token, token + 1) for token in self._calibration.tokens])
+        for layer in range(shape.layers):
+            x += self._write_attention(layer, x)
+            x += self._write_mlp(layer, x)
+            self._on_progress(layer + 1, shape.layers + 1)
+        self._write_head(head, x)
+        self._on_progress(shape.layers + 1, shape.layers + 1)
+
+    def _write_attention(self, layer: int, x: Floats) -> Floats:
+        shape, prefix = self._shape, f"model.layers.{layer}."
+        widths = {"q": shape.q_width, "k": shape.kv_width, "v": shape.kv_width}
+        parts = [
+            self._linear(f"{prefix}self_attn.{part}_proj", width, shape.hidden)
+            for part, width in widths.items()
+        ]
+        norm = self._checkpoint.tensor(f"{prefix}input_layernorm.weight", shape.hidden).rows()
+        bias = np.concatenate([bias for _, bias in parts])
+        qkv = self._write_linear(f"{layer}.qkv", _stacked(*(t for t, _ in parts)), bias, x, norm)
+
+        head_norms = {
+            name: self._checkpoint.optional(f"{prefix}self_attn.{name}.weight", shape.head_dim)
+            for name in ("q_norm", "k_norm")
+        }
+        for name, head_norm in head_norms.items():
+            if head_norm is not None:
+                self._writer.write(f"{layer}.{name}", head_norm)
+        attended, keys = self._calibration.attend(layer, qkv, *head_norms.values())
+        self._writer.write(f"{layer}.key_scale", keys.scale)
+        self._writer.write(f"{layer}.key_shift", keys.shift)
+
+        out, bias = self._linear(f"{prefix}self_attn.o_proj", shape.hidden, shape.q_width)
+        return self._write_linear(f"{layer}.out", _stacked(out), bias, attended)
+
+    def _write_mlp(self, layer: int, x: Floats) -> Floats:
+        shape, prefix = self._shape, f"model.layers.{layer}."
+        gate, gate_bias = self._linear(f"{prefix}mlp.gate_proj", shape.intermediate, shape.hidden)
+        up, up_bias = self._linear(f"{prefix}mlp.up_proj", shape.intermediate, shape.hidden)
+        norm = self._checkpoint.tensor(f"{prefix}post_attention_layernorm.weight", shape.hidden)
+        both = self._write_linear(
+            f"{layer}.gate_up",
+            lambda: map(_gates_beside_values, _stacked(gate)(), _stacked(up)()),
+            _gates_beside_values(gate_bias, up_bias),
+            x,
+            norm.rows(),
+        ).reshape(len(x), -1, 2, _GATES)
+        gates, values = both[:, :, 0], both[:, :, 1]
+        inner = (gates / (1 + np.exp(-gates.clip(-40, 40))) * values).reshape(len(x), -1)
+        down, bias = self._linear(f"{prefix}mlp.down_proj", shape.hidden, shape.intermediate)
+        inner = inner[:, : shape.intermediate]
+        return self._write_linear(f"{layer}.down", _stacked(down), bias, inner)
+
+    def _write_head(self, head: Tensor, x: Floats) -> None:
+        norm = self._checkpoint.tensor("model.norm.weight", self._shape.hidden).rows()
+        x = normalise(x, self._norm_eps) * norm
+        # What all rows have in common moves all logits alike: it needs no place in the rounding.
+        centre = sum(chunk.sum(axis=0) for chunk in _stacked(head)()) / np.float32(head.shape[0])
+        if self._weights == "bf16" or "nocentre" in X:
+            centre = centre * 0
+        weights = "bf16" if self._weights == "bf16" or "exacthead" in X else "int8"
+        self._write_matrix(
+            "head",
+            lambda: (chunk - centre for chunk in _stacked(head)()),
+            np.zeros(head.shape[0], np.float32),
+            x,
+            norm,
+            weights,
+        )
+
+    def _linear(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Floats]:
+        bias = self._checkpoint.optional(f"{name}.bias", outputs)
+        tensor = self._checkpoint.tensor(f"{name}.weight", outputs, inputs)
+        return tensor, np.zeros(outputs, np.float32) if bias is None else bias
+
+    def _write_linear(
+        self, name: str, chunks: Chunks, bias: Floats, x: Floats, norm: Floats | None = None
+    ) -> Floats:
+        """Write a layer's matrix, and return what it makes of `x`."""
+        if norm is not None:
+            x = normalise(x, self._norm_eps) * norm
+        self._write_matrix(name, chunks, bias, x, norm, self._weights)
+        return np.concatenate([x @ chunk.T for chunk in chunks()], axis=1) + bias
+
+    def _write_matrix(
+        self, name: str, chunks: Chunks, bias: Floats, x: Floats, norm: Floats | None, weights: str
+    ) -> None:
+        ones = np.ones(x.shape[1], np.float32)
+        balanced = Balance(0 * ones, ones)
+        if weights != "bf16":
+            column_norms = np.sqrt(sum(np.einsum("ij,ij->j", chunk, chunk) for chunk in chunks()))
+            balanced = balance(x[self._calibration.typical], column_norms)
+        scale = balanced.scale * signs(len(ones))
+        row_scales, shifted = [], []
+
+        def panels() -> Iterator[Bytes]:
+            for chunk in chunks():
+                packed, row_scale = pack(chunk / scale, weights)
+                row_scales.append(row_scale)
+                shifted.append(chunk @ balanced.shift)
+                yield packed
+
+        self._writer.write_parts(f"{name}.weights", panels())
+        self._writer.write_parts(f"{name}.row_scale", row_scales)
+        bias = np.pad(bias + np.concatenate(shifted), (0, -len(bias) % PANEL))
+        self._writer.write(f"{name}.bias", bias)
+        self._writer.write(f"{name}.input_scale", scale * (ones if norm is None else norm))
+        self._writer.write(f"{name}.input_shift", scale * balanced.shift)
+
+
+def _stacked(*tensors: Tensor) -> Chunks:
+    """The tensors' rows, one tensor after the other."""
+    chunk_rows = round_up(_CHUNK_VALUES // tensors[0].shape[1], PANEL)
+    starts = np.cumsum([0, *(tensor.shape[0] for tensor in tensors)]).tolist()
+
+    def chunks() -> Iterator[Floats]:
+        for first in range(0, starts[-1], chunk_rows):
+            parts = [
+                tensor.rows(max(0, first - start), first + chunk_rows - start)
+                for tensor, start in zip(tensors, starts, strict=False)
+                if start < first + chunk_rows and first < start + tensor.shape[0]
+            ]
+            yield parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    return chunks
+
+
+def _gates_beside_values(gates: Floats, values: Floats) -> Floats:
+    """Alternate the two, half a panel at a time."""
+    padding = [(0, -len(gates) % _GATES)] + [(0, 0)] * (gates.ndim - 1)
+    halves = [np.pad(x, padding).reshape(-1, _GATES, *x.shape[1:]) for x in (gates, values)]
+    return np.concatenate(halves, axis=1).reshape(-1, *gates.shape[1:])
