@@ -81,6 +81,12 @@ def fetch_model(model: str) -> Path:
     return folder
 
 
+def local_model(model: str) -> Path | None:
+    """What `fetch_model` would return, if that needs no download."""
+    folder = local_path(model) or _cached_folder(model)
+    return folder if folder and folder.is_dir() and not _missing_files(folder) else None
+
+
 def _remedy(missing: list[str]) -> str:
     if _WEIGHTS in missing:
         return (

@@ -4,19 +4,21 @@ import sys
 
 import typer
 
+from llmserve.cli.plan import plan
+from llmserve.cli.topology import topology
+from llmserve.cli.up import up
 from llmserve_planner.errors import LlmserveError
 
 app = typer.Typer(
+    help="An LLM inference server for CPUs, with a planner.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-@app.callback()
-def llmserve() -> None:
-    """An LLM inference server for CPUs, with a planner."""
+app.command()(topology)
+app.command()(plan)
+app.command()(up)
 
 
 def main() -> None:

@@ -1,0 +1,52 @@
+# What each back end costs. These are estimates, and every one that the planner uses is here or in
+# cpu_families.yaml.
+format: 1
+
+front_end:
+  runtime_mb: 150
+  tokens_per_s: 10000       # streamed by its one process
+
+native:
+  # Billions of multiply-adds a second on one core, by kernel set. "set/family" overrides "set".
+  int8_gmacs:
+    avx2: 110
+    avx512vnni: 200
+    avx512vnni/zen5: 300
+    avx512vnni/zen5c: 240
+    neon: 90
+    portable: 10
+  bf16_gmacs: 40            # never more than the int8 rate
+  attention_share: {avx2: 0.55, avx512vnni: 0.35, neon: 0.55, portable: 1.0}  # of the int8 rate
+  max_core_gb_s: 16         # a core that multiplies as it reads falls short of a pure read
+  costs:
+    barriers_per_layer: 10
+    layer_s: 2.0e-5         # Python's part of a layer
+    step_s: 2.0e-4          # scheduling, and the message to the router
+    logit_s: 1.0e-9         # sampling, for each entry of the vocabulary
+    shares_weights: true
+    runtime_mb: 45
+    row_bytes: 8            # scales and sums beside each matrix
+    column_bytes: 8
+    kv_scale_bytes: 8       # for each token, layer and KV head
+    kv_copies: 1
+    conversion_mb: 1500     # conversion's peak is this, or so many float32 copies of
+    conversion_copies: 6    # a layer's largest matrix, whichever is more
+
+torch:
+  int8_gmacs: {avx2: 20, avx512vnni: 60, neon: 15, portable: 3}  # it runs bf16 only: these cap it
+  bf16_gmacs: 60
+  attention_share: {avx2: 0.3, avx512vnni: 0.3, neon: 0.3, portable: 0.3}
+  max_core_gb_s: 6
+  costs:
+    barriers_per_layer: 40
+    layer_s: 6.0e-4
+    step_s: 1.0e-3
+    logit_s: 1.0e-8
+    shares_weights: false
+    runtime_mb: 500
+    row_bytes: 0
+    column_bytes: 0
+    kv_scale_bytes: 0
+    kv_copies: 2            # the batch's cache is copied when a request joins or leaves
+    conversion_mb: 0
+    conversion_copies: 0

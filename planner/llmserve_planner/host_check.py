@@ -1,0 +1,85 @@
+"""Whether a plan, perhaps edited or made elsewhere, can run on a machine."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.machine import Machine
+from llmserve_planner.memory import Footprint, memory_budget, memory_use
+from llmserve_planner.model_shape import ModelShape
+from llmserve_planner.plan import Plan
+from llmserve_planner.prediction import predict
+from llmserve_planner.profiles import Profile, estimate_profile
+from llmserve_planner.support import check_support
+from llmserve_planner.units import format_bytes, format_ids
+
+
+def check_plan(
+    plan: Plan,
+    config: Mapping[str, Any],
+    machine: Machine,
+    profile: Profile | None = None,
+    converted: bool = False,
+) -> Plan:
+    """Raises with every problem found. Returns the plan with a prediction for how it now stands."""
+    check_support(config, plan.backend, plan.weights, plan.kv_cache)
+    shape = ModelShape.from_config(config)
+    profile = profile or estimate_profile(machine.processor, plan.backend)
+    footprint = Footprint(shape, profile, plan.weights, plan.kv_cache)
+    problems = [
+        *_cpu_problems(plan, machine),
+        *_memory_problems(plan, machine, footprint, converted),
+    ]
+    if plan.max_context > shape.max_positions:
+        problems.append(
+            f"max_context is {plan.max_context}, and the model has {shape.max_positions} positions."
+        )
+    if problems:
+        raise LlmserveError(
+            "The plan cannot run on this machine. Edit it, or run `llmserve plan` again:"
+            + "".join(f"\n  {problem}" for problem in problems)
+        )
+    predicted = predict(machine, plan.instances, footprint, plan.workload, plan.max_context)
+    return plan.model_copy(update={"predicted": predicted})
+
+
+def _cpu_problems(plan: Plan, machine: Machine) -> Iterator[str]:
+    uses = Counter(cpu for instance in plan.instances for cpu in instance.cpus)
+    named = {*uses, *plan.front_end_cpus}
+    if absent := named.difference(machine.cpus):
+        yield f"It names CPUs {format_ids(absent)}, and may use only {format_ids(machine.cpus)}."
+    if shared := [cpu for cpu, count in uses.items() if count > 1]:
+        yield f"CPUs {format_ids(shared)} are in more than one instance."
+    if machine.cpu_quota is not None and len(named) > machine.max_busy_threads:
+        yield (
+            f"It keeps {len(named)} CPUs busy, and the CPU quota of {machine.cpu_quota:g} "
+            f"allows {machine.max_busy_threads}."
+        )
+
+
+def _memory_problems(
+    plan: Plan, machine: Machine, footprint: Footprint, converted: bool
+) -> Iterator[str]:
+    use = memory_use(footprint, plan.instances, plan.max_context)
+    usable = {node.id: node.free_bytes for node in machine.nodes if node.has_usable_memory}
+    if absent := use.node_bytes.keys() - usable:
+        yield (
+            f"It names memory nodes {format_ids(absent)}, and only {format_ids(usable)} "
+            "have memory that may be used."
+        )
+        return
+    # No headroom here: it is what lets a plan start after free memory has shrunk a little.
+    budget = memory_budget(machine, headroom=0)
+    total_bytes = machine.free_bytes or budget.total_bytes
+    has = f"{budget.source} is {format_bytes(total_bytes)}"
+    if budget.assumed:
+        return
+    if use.total_bytes > total_bytes:
+        yield f"It needs {format_bytes(use.total_bytes)}, and {has}."
+        return
+    if not converted and footprint.conversion_bytes > total_bytes:
+        yield f"Converting the weights needs {format_bytes(footprint.conversion_bytes)}, and {has}."
+    for node, size in use.node_bytes.items():
+        if (free := usable[node]) is not None and size > free:
+            yield f"It needs {format_bytes(size)} on node {node}, which has {format_bytes(free)}."

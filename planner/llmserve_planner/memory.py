@@ -1,0 +1,188 @@
+"""What serving a model takes in memory, and what a machine has to give."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from llmserve_planner.machine import Machine
+from llmserve_planner.model_shape import ModelShape
+from llmserve_planner.plan import InstancePlan, KvFormat, WeightFormat
+from llmserve_planner.profiles import Profile
+from llmserve_planner.units import format_bytes
+
+HEADROOM = 0.1  # of what is free, left for the kernel and for errors in these sums
+_ASSUMED_BYTES_PER_CORE = 4 * 2**30  # as in general-purpose cloud machines
+_BYTES_PER_WEIGHT = {"int4": 0.5, "int8": 1, "bf16": 2}
+_MB = 10**6
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The size of each part of one model on one back end."""
+
+    shape: ModelShape
+    profile: Profile
+    weights: WeightFormat
+    kv_cache: KvFormat
+
+    def _matrix_bytes(self, rows: int, columns: int, weight_bytes: float) -> int:
+        backend = self.profile.backend
+        scales = rows * backend.row_bytes + columns * backend.column_bytes
+        return int(rows * columns * weight_bytes) + scales
+
+    def layers_bytes(self, experts: int) -> int:
+        width = _BYTES_PER_WEIGHT[self.weights]
+        matrices = Counter(self.shape.layer_matrices(experts)).items()
+        layer = sum(count * self._matrix_bytes(*matrix, width) for matrix, count in matrices)
+        return self.shape.layers * layer
+
+    @cached_property
+    def head_bytes(self) -> int:
+        """The output head never goes below eight bits."""
+        width = max(1, _BYTES_PER_WEIGHT[self.weights])
+        return self._matrix_bytes(self.shape.vocab, self.shape.hidden, width)
+
+    @cached_property
+    def weights_bytes(self) -> int:
+        shape = self.shape
+        # A converted head is laid out for the kernels, so even a tied embedding is kept apart.
+        one_table = shape.tied_embeddings and not self.profile.backend.shares_weights
+        embedding = 0 if one_table else 2 * shape.head_parameters
+        vectors = 4 * shape.vector_parameters
+        return self.layers_bytes(shape.experts) + self.head_bytes + embedding + vectors
+
+    @cached_property
+    def kv_token_bytes(self) -> int:
+        shape, backend = self.shape, self.profile.backend
+        head = 2 * shape.head_dim * (1 if self.kv_cache == "int8" else 2) + backend.kv_scale_bytes
+        return shape.layers * shape.kv_heads * head * backend.kv_copies
+
+    def activation_bytes(self, max_batch: int, step_tokens: int, max_context: int) -> int:
+        shape = self.shape
+        mlp = 2 * shape.intermediate * max(1, shape.active_experts)
+        token = 3 * shape.hidden + 2 * (shape.q_width + 2 * shape.kv_width) + mlp
+        logits = max(max_batch, 16) * shape.vocab
+        return 4 * (step_tokens * token + logits + max_context * shape.head_dim)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Held once by all the instances on the same nodes."""
+        return self.weights_bytes if self.profile.backend.shares_weights else 0
+
+    @property
+    def runtime_bytes(self) -> int:
+        return self.profile.backend.runtime_mb * _MB
+
+    @property
+    def front_end_bytes(self) -> int:
+        return self.profile.front_end.runtime_mb * _MB
+
+    @property
+    def conversion_bytes(self) -> int:
+        """The peak while weights are converted, which is over before any instance starts."""
+        backend = self.profile.backend
+        inputs = self.shape.hidden
+        largest = inputs * max(self.shape.intermediate, self.shape.q_width)
+        return max(backend.conversion_mb * _MB, backend.conversion_copies * 4 * largest)
+
+    def private_bytes(self, max_batch: int, step_tokens: int, max_context: int) -> int:
+        """What an instance holds alone, apart from its KV."""
+        weights = self.weights_bytes - self.shared_bytes
+        activations = self.activation_bytes(max_batch, step_tokens, max_context)
+        return weights + self.runtime_bytes + activations
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """The peak while serving, with every KV pool full."""
+
+    weight_copies: int
+    weights_bytes: int
+    kv_bytes: int
+    activation_bytes: int
+    runtime_bytes: int
+    front_end_bytes: int
+    node_bytes: dict[int, int]  # without the front end, which is not bound to a node
+
+    @property
+    def total_bytes(self) -> int:
+        private = self.kv_bytes + self.activation_bytes + self.runtime_bytes
+        return self.weights_bytes + private + self.front_end_bytes
+
+
+def memory_use(
+    footprint: Footprint, instances: Sequence[InstancePlan], max_context: int
+) -> MemoryUse:
+    held: dict[frozenset[int], int] = {}
+    kv_bytes = activation_bytes = 0
+    for instance in instances:
+        sizes = (instance.max_batch, instance.step_tokens, max_context)
+        pool_bytes = instance.kv_tokens * footprint.kv_token_bytes
+        kv_bytes += pool_bytes
+        activation_bytes += footprint.activation_bytes(*sizes)
+        nodes = frozenset(instance.memory_nodes)
+        held.setdefault(nodes, footprint.shared_bytes)
+        held[nodes] += footprint.private_bytes(*sizes) + pool_bytes
+    node_bytes: Counter[int] = Counter()
+    for nodes, size in held.items():
+        node_bytes.update(dict.fromkeys(nodes, size // len(nodes)))
+    copies = len(held) if footprint.shared_bytes else len(instances)
+    return MemoryUse(
+        weight_copies=copies,
+        weights_bytes=copies * footprint.weights_bytes,
+        kv_bytes=kv_bytes,
+        activation_bytes=activation_bytes,
+        runtime_bytes=len(instances) * footprint.runtime_bytes,
+        front_end_bytes=footprint.front_end_bytes,
+        node_bytes=dict(sorted(node_bytes.items())),
+    )
+
+
+@dataclass(frozen=True)
+class Budget:
+    total_bytes: int
+    node_bytes: dict[int, int]
+    source: str  # what sets the total
+    assumed: bool = False
+
+    def interleaved_bytes(self, nodes: Sequence[int]) -> int:
+        """Interleaving fills nodes evenly, so the one with least room sets the limit."""
+        return len(nodes) * min(self.node_bytes[node] for node in nodes)
+
+
+def memory_budget(
+    machine: Machine, memory_bytes: int | None = None, headroom: float = HEADROOM
+) -> Budget:
+    # Memory without CPUs is mostly a slow tier: it counts only for cores that have no other.
+    homes = {machine.home_node(core) for core in machine.cores}
+    nodes = [
+        node
+        for node in machine.nodes
+        if node.has_usable_memory and (node.id in homes or not node.memory_only)
+    ]
+    unknown = sum(node.free_bytes is None for node in nodes)
+    spread = memory_bytes or machine.free_bytes or 0
+    assumed = bool(unknown) and not spread
+    if not memory_bytes and (assumed or machine.memory_limit_bytes):
+        spread = max(spread, _ASSUMED_BYTES_PER_CORE * len(machine.cores))
+    free = {
+        node.id: spread // unknown if node.free_bytes is None else node.free_bytes for node in nodes
+    }
+
+    source = "free memory"
+    if assumed:
+        source = f"an assumed {format_bytes(_ASSUMED_BYTES_PER_CORE)} a core"
+    elif machine.memory_limit_bytes:
+        source = f"free memory within the cgroup's {format_bytes(machine.memory_limit_bytes)}"
+    total = sum(free.values())
+    if machine.free_bytes is not None:
+        total = min(total, machine.free_bytes)
+    if memory_bytes and memory_bytes <= total + unknown:  # the even spread rounds down
+        total, source = memory_bytes, "--memory"
+    return Budget(
+        total_bytes=int(total * (1 - headroom)),
+        node_bytes={node: int(size * (1 - headroom)) for node, size in free.items()},
+        source=source,
+        assumed=assumed,
+    )

@@ -1,0 +1,116 @@
+"""A request set against a model and a machine: what fits, or why nothing does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from llmserve_planner.layouts import enumerate_layouts
+from llmserve_planner.machine import Machine
+from llmserve_planner.memory import Footprint, memory_budget
+from llmserve_planner.model_shape import ModelShape
+from llmserve_planner.profiles import Profile
+from llmserve_planner.request import PlanRequest
+from llmserve_planner.search import Bounds, Option, find_options
+from llmserve_planner.sizing import Sizing
+from llmserve_planner.support import check_support
+from llmserve_planner.targets import best_possible, given_targets
+from llmserve_planner.units import format_bytes, format_seconds
+
+# Throughput is not bought with a context shorter than this, unless nothing else fits.
+_USEFUL_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Problem:
+    request: PlanRequest
+    config: Mapping[str, Any]
+    machine: Machine
+    profile: Profile
+    converted: bool = False  # the weights are in the cache, so conversion needs no memory
+
+    @cached_property
+    def _sizings(self) -> list[Sizing]:
+        """With a useful context, then with no more than the workload needs."""
+        request = self.request
+        check_support(self.config, request.backend, request.weight_format, request.kv_format)
+        shape = ModelShape.from_config(self.config)
+        workload = request.planned_workload(shape.max_positions)
+        least = request.max_context or workload.prompt_tokens + workload.output_tokens
+        useful = min(request.longest_context(shape.max_positions), max(least, _USEFUL_CONTEXT))
+        footprint = Footprint(shape, self.profile, request.weight_format, request.kv_format)
+        budget = memory_budget(self.machine, request.memory_bytes)
+        return [
+            Sizing(request, footprint, budget, workload, context)
+            for context in dict.fromkeys((useful, least))
+        ]
+
+    @cached_property
+    def fit(self) -> tuple[Sizing, list[Option]]:
+        """The layouts that fit in memory, with the longer context if that lets a plan be made."""
+        for sizing in self._sizings:
+            options = [] if self._conversion_overflows else find_options(self.machine, sizing)
+            if self._acceptable(options):
+                break
+        return sizing, options
+
+    @property
+    def solvable(self) -> bool:
+        return self._acceptable(self.fit[1])
+
+    def changed(self, **flags: Any) -> "Problem":
+        request = replace(self.request, **flags)
+        same_weights = request.weight_format == self.request.weight_format
+        return replace(self, request=request, converted=self.converted and same_weights)
+
+    def _acceptable(self, options: list[Option]) -> bool:
+        bounds = given_targets(self.request)
+        return any(self.request.fixes_layout or option.meets(bounds) for option in options)
+
+    @property
+    def _conversion_overflows(self) -> bool:
+        sizing = self._sizings[0]
+        return not self.converted and sizing.footprint.conversion_bytes > sizing.budget.total_bytes
+
+    def obstacle(self) -> str:
+        """Why it is not solvable."""
+        sizing, options = self.fit
+        if not options:
+            return self._memory_obstacle(sizing)
+        given, best = given_targets(self.request), best_possible(options, Bounds())
+        if best == Bounds():
+            return f"No layout keeps up with {self.request.rate_per_s:g} requests a second."
+        misses = [
+            f"the lowest {name} is {format_seconds(best_s)}, against {format_seconds(target_s)}"
+            for name, best_s, target_s in zip(
+                ("p95 TTFT", "time per token"), best, given, strict=True
+            )
+            if best_s > target_s
+        ]
+        reason = "; ".join(misses) or "each can be met, but not both at once"
+        return f"No layout that fits in memory meets the targets: {reason} ({self.profile.basis})."
+
+    def _memory_obstacle(self, sizing: Sizing) -> str:
+        footprint, budget, request = sizing.footprint, sizing.budget, self.request
+        has = f"the budget is {format_bytes(budget.total_bytes)} ({budget.source}, less headroom)"
+        batch = request.batch or 1
+        count = request.instances or 1
+        weights = footprint.weights_bytes * (1 if footprint.shared_bytes else count)
+        kv_bytes = count * sizing.least_kv_tokens(batch) * footprint.kv_token_bytes
+        total = footprint.shared_bytes + footprint.front_end_bytes
+        total += count * sizing.least_bytes(batch, max(128, 2 * batch))
+        if total <= budget.total_bytes and self._conversion_overflows:
+            peak = format_bytes(footprint.conversion_bytes)
+            return f"Too little memory: converting the weights takes {peak}, and {has}."
+        if total <= budget.total_bytes:
+            layouts = enumerate_layouts(
+                self.machine, budget, request.instances, request.cores_per_instance
+            )
+            pools = {place.memory_nodes for layout in layouts for place in layout.placements}
+            most = format_bytes(max(map(budget.interleaved_bytes, pools)))
+            has = f"the nodes are unevenly filled, so that together they hold {most}"
+        return (
+            f"Too little memory: serving takes at least {format_bytes(total)} (weights "
+            f"{format_bytes(weights)}, KV {format_bytes(kv_bytes)}, the rest "
+            f"{format_bytes(total - weights - kv_bytes)}), and {has}."
+        )

@@ -1,0 +1,99 @@
+"""The speeds and sizes that the planner works from, as plain data, and estimates of them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from llmserve_planner.catalog import load_config
+from llmserve_planner.machine import Processor
+from llmserve_planner.plan import BackendName
+from llmserve_planner.units import parse_ids
+
+
+@dataclass(frozen=True)
+class HardwareProfile:
+    """configs/cpu_families.yaml explains the fields."""
+
+    name: str
+    core_gb_s: float
+    socket_gb_s: float
+    remote_share: float
+    slow_core_share: float
+    barrier_s: float
+    cross_l3_barrier_s: float
+    cross_socket_barrier_s: float
+    link_gb_s: float | None = None
+    l3s_per_link: int = 1
+    link_cores: int = 8
+
+
+@dataclass(frozen=True)
+class BackendProfile:
+    """One back end on one kind of CPU. configs/backends.yaml explains the fields."""
+
+    kernels: str
+    int8_gmacs: float
+    bf16_gmacs: float
+    attention_gmacs: float
+    max_core_gb_s: float
+    barriers_per_layer: int
+    layer_s: float
+    step_s: float
+    logit_s: float
+    shares_weights: bool
+    runtime_mb: int
+    row_bytes: int
+    column_bytes: int
+    kv_scale_bytes: int
+    kv_copies: int
+    conversion_mb: int
+    conversion_copies: int
+
+
+@dataclass(frozen=True)
+class FrontEndProfile:
+    runtime_mb: int
+    tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    hardware: HardwareProfile
+    backend: BackendProfile
+    front_end: FrontEndProfile
+    basis: Literal["estimated", "measured"]
+
+
+def estimate_profile(processor: Processor, backend: BackendName) -> Profile:
+    hardware = _estimate_hardware(processor)
+    backends = load_config("backends")
+    table, kernels = backends[backend], _kernel_set(processor)
+    rates = table["int8_gmacs"]
+    int8_gmacs = rates.get(f"{kernels}/{hardware.name}", rates[kernels])
+    profile = BackendProfile(
+        kernels=kernels,
+        int8_gmacs=int8_gmacs,
+        bf16_gmacs=min(table["bf16_gmacs"], int8_gmacs),
+        attention_gmacs=int8_gmacs * table["attention_share"][kernels],
+        max_core_gb_s=table["max_core_gb_s"],
+        **table["costs"],
+    )
+    return Profile(hardware, profile, FrontEndProfile(**backends["front_end"]), "estimated")
+
+
+def _estimate_hardware(processor: Processor) -> HardwareProfile:
+    def matches(row: dict[str, Any]) -> bool:
+        return row.get("signature", processor.signature) == processor.signature and (
+            "models" not in row or processor.model in parse_ids(str(row["models"]))
+        )
+
+    table = load_config("cpu_families")
+    row = next(filter(matches, table["families"]))
+    figures = {name: value for name, value in row.items() if name not in ("signature", "models")}
+    return HardwareProfile(**table["common"] | figures)
+
+
+def _kernel_set(processor: Processor) -> str:
+    if processor.flags is None:
+        return "avx2"  # a capture without cpuinfo; nearly every server has at least this
+    sets = {"avx512_vnni": "avx512vnni", "avx2": "avx2", "asimddp": "neon"}
+    return next((name for flag, name in sets.items() if flag in processor.flags), "portable")

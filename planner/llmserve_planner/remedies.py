@@ -1,0 +1,141 @@
+"""The nearest requests that can be planned. Each is tried before it is offered."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llmserve_planner.catalog import known_models
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.model_shape import ModelShape
+from llmserve_planner.problem import Problem
+from llmserve_planner.request import PlanRequest
+from llmserve_planner.search import Bounds
+from llmserve_planner.targets import best_possible, given_targets
+
+_MOST_REMEDIES = 3
+_ROUND_FIGURES = [
+    float(f"{digits}e{power}")
+    for power in range(-7, 6)
+    for digits in (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
+]
+_LIMITING_FLAGS = (
+    *("ttft_s", "tpot_s", "rate_per_s", "max_context", "kv_tokens"),
+    *("batch", "instances", "cores_per_instance"),
+)
+
+Changes = dict[str, Any]  # new values for fields of the request; None leaves a flag out
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: Changes
+
+    def __str__(self) -> str:
+        given = [_flag(name, value) for name, value in self.changes.items() if value is not None]
+        dropped = [_flag(name, None) for name, value in self.changes.items() if value is None]
+        return " ".join(given + ([f"without {', '.join(dropped)}"] if dropped else []))
+
+
+def _flag(field: str, value: Any) -> str:
+    name = "--" + field.removesuffix("_per_s").removesuffix("_s").removesuffix("_bytes")
+    name = name.replace("_", "-")
+    if value is None:
+        return name
+    if field == "memory_bytes":
+        return f"{name} {value / 2**30:g}GiB"
+    if field in ("ttft_s", "tpot_s"):
+        return f"{name} {value:g}s" if value >= 1 else f"{name} {value * 1000:g}ms"
+    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
+
+
+def find_remedies(problem: Problem) -> list[Remedy]:
+    """Changes to one flag if any will do; otherwise the least drastic change to several."""
+    remedies = []
+    for ladder in _ladders(problem):
+        if changes := _first_that_plans(problem, ladder):
+            remedies.append(Remedy(changes))
+        if len(remedies) == _MOST_REMEDIES:
+            break
+    drastic = (Remedy(one) for one in _drastic(problem) if _plans(problem, one))
+    return remedies or [remedy for remedy in [next(drastic, None)] if remedy]
+
+
+def _plans(problem: Problem, changes: Changes) -> bool:
+    changed = problem.changed(**changes)
+    if "model" in changes:
+        config = next(one.config for one in known_models() if one.name == changes["model"])
+        changed = replace(changed, config=config, converted=False)
+    try:
+        return changed.solvable
+    except LlmserveError:
+        return False
+
+
+def _first_that_plans(problem: Problem, ladder: Sequence[Changes]) -> Changes | None:
+    """Each rung asks for less than the one before."""
+    if not ladder or not _plans(problem, ladder[-1]):
+        return None
+    rung = bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda one: _plans(problem, one))
+    return ladder[rung]
+
+
+def _ladders(problem: Problem) -> Iterator[Sequence[Changes]]:
+    request, (sizing, options) = problem.request, problem.fit
+    if options:
+        yield from _looser_targets(problem)
+    if options and request.rate_per_s:
+        rates = [rate for rate in reversed(_ROUND_FIGURES) if rate < request.rate_per_s]
+        yield [{"rate_per_s": rate} for rate in rates]
+    least_tokens = sizing.workload.prompt_tokens + sizing.workload.output_tokens
+    floors = {"max_context": least_tokens, "kv_tokens": request.max_context or least_tokens}
+    for field in ("max_context", "kv_tokens", "batch", "instances"):
+        if value := getattr(request, field):
+            lower = [2**power for power in reversed(range((value - 1).bit_length()))]
+            yield [{field: size} for size in lower if size >= floors.get(field, 1)]
+    if request.cores_per_instance:
+        yield [{"cores_per_instance": None}]
+    if sizing.budget.source == "--memory" or sizing.budget.assumed:
+        sizes = [int(gib * 2**30) for gib in _ROUND_FIGURES if gib >= 0.5 and gib % 0.5 == 0]
+        yield [{"memory_bytes": size} for size in sizes if size > sizing.budget.total_bytes]
+    yield [{"weights": weights} for weights in _smaller_weights(request)]
+    if request.backend == "native" and request.kv_format == "int16":
+        yield [{"kv_cache": "int8"}]
+
+
+def _looser_targets(problem: Problem) -> Iterator[Sequence[Changes]]:
+    """Read from the options in hand: one target loosened while the other holds, or both."""
+    options, given = problem.fit[1], given_targets(problem.request)
+
+    def loosened(field: str, bounds: Bounds) -> Changes:
+        best_s = getattr(best_possible(options, bounds), field)
+        value = next((figure for figure in _ROUND_FIGURES if figure >= best_s), math.inf)
+        return {field: value} if getattr(given, field) < value < math.inf else {}
+
+    ttft = loosened("ttft_s", given._replace(ttft_s=math.inf))
+    tpot = loosened("tpot_s", given._replace(tpot_s=math.inf))
+    if not ttft and not tpot:
+        ttft = loosened("ttft_s", Bounds())
+        ttft |= loosened("tpot_s", Bounds(ttft_s=ttft.get("ttft_s", given.ttft_s)))
+    yield from ([changes] for changes in (ttft, tpot) if changes)
+
+
+def _smaller_weights(request: PlanRequest) -> list[str]:
+    formats = ["bf16", "int8", "int4"]
+    smaller = formats[formats.index(request.weight_format) + 1 :]
+    return smaller if request.backend == "native" else []
+
+
+def _drastic(problem: Problem) -> Iterator[Changes]:
+    request = problem.request
+    freed: Changes = {field: None for field in _LIMITING_FLAGS if getattr(request, field)}
+    yield freed
+    yield from (freed | {"weights": weights} for weights in _smaller_weights(request))
+    size = ModelShape.from_config(problem.config).parameters
+    sizes = {one.name: ModelShape.from_config(one.config).parameters for one in known_models()}
+    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if sizes[name] < size:
+            yield {"model": name}
+            if freed:
+                yield freed | {"model": name}

@@ -1,0 +1,97 @@
+"""What a user asks the planner for."""
+
+from dataclasses import dataclass
+
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.plan import BackendName, KvFormat, WeightFormat, Workload
+from llmserve_planner.step_policy import KV_BLOCK_TOKENS
+
+# Prompt and output tokens.
+WORKLOADS = {
+    "chat": (128, 128),
+    "essay": (128, 1024),
+    "summary": (1024, 128),
+    "translation": (1024, 1024),
+}
+
+
+def whole_blocks(tokens: int) -> int:
+    return -(-tokens // KV_BLOCK_TOKENS) * KV_BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """The flags of `llmserve plan`. None leaves a choice to the planner."""
+
+    model: str
+    backend: BackendName = "native"
+    backend_python: str | None = None
+    weights: WeightFormat | None = None
+    kv_cache: KvFormat | None = None
+    ttft_s: float | None = None
+    tpot_s: float | None = None
+    workload: str | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    rate_per_s: float | None = None
+    memory_bytes: int | None = None
+    max_context: int | None = None
+    kv_tokens: int | None = None
+    instances: int | None = None
+    cores_per_instance: int | None = None
+    batch: int | None = None
+    prefix_cache: bool = True
+    speculation: bool = True
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return self.weights or ("int8" if self.backend == "native" else "bf16")
+
+    @property
+    def kv_format(self) -> KvFormat:
+        return self.kv_cache or ("int16" if self.weight_format == "bf16" else "int8")
+
+    @property
+    def fixes_layout(self) -> bool:
+        return None not in (self.instances, self.cores_per_instance, self.batch)
+
+    def longest_context(self, max_positions: int) -> int:
+        """The most that the model and the flags allow."""
+        if self.max_context and self.max_context > max_positions:
+            raise LlmserveError(
+                f"The model has {max_positions} positions, so it cannot serve a context of "
+                f"{self.max_context}. Use --max-context {max_positions}, or leave it out."
+            )
+        pool = whole_blocks(self.kv_tokens or max_positions)
+        if self.max_context and self.max_context > pool:
+            raise LlmserveError(
+                f"A KV pool of {pool} tokens cannot hold one request of {self.max_context}. "
+                f"Use --kv-tokens {self.max_context} or --max-context {pool}."
+            )
+        return self.max_context or min(pool, max_positions)
+
+    def planned_workload(self, max_positions: int) -> Workload:
+        """Lengths that the user did not give shrink to fit the context."""
+        if self.workload is not None and self.workload not in WORKLOADS:
+            raise LlmserveError(
+                f"{self.workload!r} is not a workload. Use one of {', '.join(WORKLOADS)}, "
+                "or give --prompt-tokens and --output-tokens."
+            )
+        context = self.longest_context(max_positions)
+        prompt, output = WORKLOADS[self.workload or "chat"]
+        if self.workload is None:
+            prompt = max(1, min(prompt, context - (self.output_tokens or context // 2)))
+            output = max(1, min(output, context - (self.prompt_tokens or prompt)))
+        prompt, output = self.prompt_tokens or prompt, self.output_tokens or output
+        if prompt + output > context:
+            remedy = (
+                f"raise {'--max-context' if self.max_context else '--kv-tokens'} to "
+                f"{prompt + output}"
+                if prompt + output <= max_positions
+                else "choose a model with a longer context"
+            )
+            raise LlmserveError(
+                f"The workload's {prompt} prompt and {output} output tokens exceed the context of "
+                f"{context}. Lower --prompt-tokens or --output-tokens, or {remedy}."
+            )
+        return Workload(prompt_tokens=prompt, output_tokens=output, rate_per_s=self.rate_per_s)

@@ -1,0 +1,35 @@
+"""Turns what the user gave as a model into what a plan stores, and its config."""
+
+import difflib
+from typing import Any
+
+from llmserve import hub
+from llmserve_planner.catalog import find_model, known_models
+from llmserve_planner.errors import LlmserveError
+
+
+def resolve_model(model: str) -> tuple[str, dict[str, Any]]:
+    """A path becomes absolute, so that the plan works from any directory."""
+    if path := hub.local_path(model):
+        return str(path), hub.fetch_config(model)
+    if known := find_model(model):
+        return known.repository, known.config
+    try:
+        return model, hub.fetch_config(model)
+    except LlmserveError as error:
+        names = {known.name.lower(): known.name for known in known_models()}
+        typed = model.rpartition("/")[2].lower().removesuffix("-instruct")
+        if close := difflib.get_close_matches(typed, names, n=1, cutoff=0.8):
+            raise LlmserveError(
+                f"{error} `llmserve plan --model {names[close[0]]}` needs no download."
+            ) from error
+        raise
+
+
+def weights_converted(model: str, weights: str) -> bool:
+    folder = hub.local_model(model)
+    if folder is None:
+        return False
+    from llmserve.engine.weight_cache import is_converted  # loads NumPy and the kernels
+
+    return is_converted(folder, weights)

@@ -1,0 +1,145 @@
+"""The flags that `plan` and `up` share."""
+
+import functools
+import inspect
+import math
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from typer import BadParameter, Option
+
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.plan import BackendName, KvFormat, WeightFormat
+from llmserve_planner.request import PlanRequest
+from llmserve_planner.units import parse_bytes, parse_seconds
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_PLAN = Path("llmserve.yaml")
+
+_Value = TypeVar("_Value")
+
+
+def _text(metavar: str, help_text: str) -> Any:
+    return Option(metavar=metavar, help=help_text)
+
+
+def _count(help_text: str, least: int = 1, most: int = 2**31) -> Any:
+    def check(value: int | None) -> int | None:
+        if value is not None and not least <= value <= most:
+            raise BadParameter(f"give a number from {least} to {most}.")
+        return value
+
+    return Option(metavar="N", help=help_text, callback=check)
+
+
+@dataclass(frozen=True)
+class PlanFlags:
+    model: Annotated[
+        str | None,
+        _text("MODEL", f"A hub id, folder, config.json or known shape. [default: {DEFAULT_MODEL}]"),
+    ] = None
+    ttft: Annotated[
+        str | None, _text("TIME", "Target for p95 time to first token, such as 2s.")
+    ] = None
+    tpot: Annotated[
+        str | None, _text("TIME", "Target for time per output token, such as 100ms.")
+    ] = None
+    workload: Annotated[
+        str | None, _text("NAME", "chat (the default), essay, summary or translation.")
+    ] = None
+    prompt_tokens: Annotated[int | None, _count("The workload's prompt length.")] = None
+    output_tokens: Annotated[int | None, _count("The workload's output length.")] = None
+    rate: Annotated[
+        float | None, _text("N", "Requests a second. [default: every batch slot is kept full]")
+    ] = None
+    backend: Annotated[BackendName | None, Option(help="[default: native]")] = None
+    backend_python: Annotated[
+        str | None, _text("PATH", "The interpreter that has the back end installed.")
+    ] = None
+    weights: Annotated[WeightFormat | None, Option(help="[default: int8; bf16 on torch]")] = None
+    kv_cache: Annotated[
+        KvFormat | None, Option(help="[default: int8; int16 with bf16 weights]")
+    ] = None
+    memory: Annotated[
+        str | None, _text("SIZE", "The memory budget, such as 64GiB. [default: what is free]")
+    ] = None
+    max_context: Annotated[
+        int | None, _count("The longest request. [default: the model's, or what memory allows]", 2)
+    ] = None
+    kv_tokens: Annotated[int | None, _count("Each instance's KV pool, in tokens.")] = None
+    instances: Annotated[int | None, _count("Fix the number of instances.")] = None
+    cores_per_instance: Annotated[int | None, _count("Fix each instance's cores.")] = None
+    batch: Annotated[int | None, _count("Fix each instance's batch size.", most=4096)] = None
+    no_prefix_cache: Annotated[
+        bool, Option("--no-prefix-cache", help="Do not reuse KV between requests.")
+    ] = False
+    no_speculation: Annotated[
+        bool, Option("--no-speculation", help="Do not guess tokens ahead from the prompt.")
+    ] = False
+
+    @property
+    def given(self) -> list[str]:
+        changed = [one.name for one in fields(self) if getattr(self, one.name) != one.default]
+        return [f"--{name.replace('_', '-')}" for name in changed]
+
+    def request(self, model: str) -> PlanRequest:
+        if self.rate is not None and not 0 < self.rate < math.inf:
+            raise LlmserveError("--rate is in requests a second, and must be above zero.")
+        return PlanRequest(
+            model=model,
+            backend=self.backend or "native",
+            backend_python=find_interpreter(self.backend_python),
+            weights=self.weights,
+            kv_cache=self.kv_cache,
+            ttft_s=_parse("--ttft", self.ttft, parse_seconds),
+            tpot_s=_parse("--tpot", self.tpot, parse_seconds),
+            workload=self.workload,
+            prompt_tokens=self.prompt_tokens,
+            output_tokens=self.output_tokens,
+            rate_per_s=self.rate,
+            memory_bytes=_parse("--memory", self.memory, parse_bytes),
+            max_context=self.max_context,
+            kv_tokens=self.kv_tokens,
+            instances=self.instances,
+            cores_per_instance=self.cores_per_instance,
+            batch=self.batch,
+            prefix_cache=not self.no_prefix_cache,
+            speculation=not self.no_speculation,
+        )
+
+
+def _parse(flag: str, text: str | None, parse: Callable[[str], _Value]) -> _Value | None:
+    try:
+        return None if text is None else parse(text)
+    except LlmserveError as error:
+        raise LlmserveError(f"{flag}: {error}") from error
+
+
+def find_interpreter(name: str | None) -> str | None:
+    if name is None:
+        return None
+    found = shutil.which(Path(name).expanduser())
+    if found is None:
+        raise LlmserveError(
+            f"The back end's interpreter, {name}, is not a program. Give the path of a Python, "
+            "such as .venv/bin/python."
+        )
+    return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link
+
+
+def with_plan_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each field of `PlanFlags` in place of the command's first parameter."""
+    flags = inspect.signature(PlanFlags).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        command(PlanFlags(**{name: arguments.pop(name) for name in flags}), **arguments)
+
+    parameters = [*flags.values(), *own]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

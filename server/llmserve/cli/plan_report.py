@@ -1,0 +1,145 @@
+"""Prints a plan and the reasons for it."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+
+from llmserve_planner.layouts import Span
+from llmserve_planner.machine import group_by
+from llmserve_planner.plan import Plan
+from llmserve_planner.planner import Outcome
+from llmserve_planner.search import Candidate
+from llmserve_planner.units import format_bytes, format_count, format_ids, format_seconds
+
+_RUNNERS_UP = 4
+_LISTED_INSTANCES = 16  # more are grouped with their like
+_SPANS = {Span.NONE: "", Span.L3S: "L3s", Span.NODES: "nodes", Span.SOCKETS: "sockets"}
+
+
+def print_outcome(outcome: Outcome) -> None:
+    plan, profile = outcome.plan, outcome.footprint.profile
+    # Model names and paths are the user's text, never markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+
+    def section(title: str, table: Table) -> None:
+        console.print(f"\n{title}", style="bold")
+        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+
+    console.print(plan.model, style="bold", soft_wrap=True)
+    console.print(
+        f"{outcome.footprint.shape.parameters / 1e9:.3g} B parameters, {plan.weights} weights, "
+        f"{plan.kv_cache} KV, {plan.backend} back end, context {plan.max_context:,}"
+    )
+    section("Layout", _layout(plan))
+    section("Memory", _memory(outcome))
+    section(
+        f"Prediction, {profile.basis} for a {profile.hardware.name} CPU "
+        f"({profile.backend.kernels})",
+        _prediction(plan),
+    )
+    section("This layout (*) and the runners-up", _candidates(outcome.candidates))
+    if outcome.notes:
+        console.print()
+    for note in outcome.notes:
+        console.print(note, style="yellow", soft_wrap=True)
+
+
+def _table(*headings: str, right: tuple[int, ...] = ()) -> Table:
+    table = Table(box=None, pad_edge=False, show_header=any(headings), header_style="dim")
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index in right else "left", overflow="fold")
+    return table
+
+
+def _layout(plan: Plan) -> Table:
+    headings = ("instance", "CPUs", "cores", "nodes", "batch", "step tokens", "KV tokens")
+    table = _table(*headings, right=(2, 4, 5, 6))
+    rows = [
+        (len(one.cpus), format_ids(one.memory_nodes), one.max_batch, one.step_tokens, one.kv_tokens)
+        for one in plan.instances
+    ]
+    grouped = len(rows) > _LISTED_INSTANCES
+    for members in group_by(range(len(rows)), lambda i: rows[i] if grouped else i).values():
+        cpus = format_ids(cpu for index in members for cpu in plan.instances[index].cpus)
+        table.add_row(format_ids(members), cpus, *map(str, rows[members[0]]))
+    table.add_row("front end", format_ids(plan.front_end_cpus) or "shared")
+    return table
+
+
+def _memory(outcome: Outcome) -> Table:
+    use, budget, footprint = outcome.memory, outcome.budget, outcome.footprint
+    copies = "1 copy" if use.weight_copies == 1 else f"{use.weight_copies} copies"
+    rows = [
+        ("weights", use.weights_bytes, copies + ", shared" * bool(footprint.shared_bytes)),
+        ("KV", use.kv_bytes, f"{footprint.kv_token_bytes / 1024:.1f} KiB a token"),
+        ("activations", use.activation_bytes, ""),
+        ("runtime", use.runtime_bytes, format_count(len(outcome.plan.instances), "instance")),
+        ("front end", use.front_end_bytes, ""),
+        (
+            "total",
+            use.total_bytes,
+            f"of {format_bytes(budget.total_bytes)}: {budget.source}, less headroom",
+        ),
+    ]
+    if len(budget.node_bytes) > 1:
+        node = max(use.node_bytes, key=lambda one: use.node_bytes[one] / budget.node_bytes[one])
+        room = format_bytes(budget.node_bytes[node])
+        rows.append(("fullest node", use.node_bytes[node], f"of {room} on node {node}"))
+    if footprint.conversion_bytes:
+        rows.append(("conversion", footprint.conversion_bytes, "once, before the first start"))
+    table = _table("", "", "", right=(1,))
+    for name, size, remark in rows:
+        table.add_row(name, format_bytes(size), remark)
+    return table
+
+
+def _prediction(plan: Plan) -> Table:
+    workload, predicted = plan.workload, plan.predicted
+    if workload.rate_per_s:
+        load = f"{workload.rate_per_s:g} requests a second"
+    else:
+        load = format_count(sum(one.max_batch for one in plan.instances), "busy client")
+
+    def target(seconds: float | None) -> str:
+        return f" (target {format_seconds(seconds)})" if seconds else ""
+
+    table = _table("", "")
+    lengths = f"{workload.prompt_tokens:,} tokens in and {workload.output_tokens:,} out"
+    table.add_row("load", f"{load}, {lengths}")
+    median, p95 = map(format_seconds, (predicted.ttft_s, predicted.ttft_p95_s))
+    table.add_row("TTFT", f"{median}, p95 {p95}{target(plan.targets.ttft_s)}")
+    table.add_row("time per token", format_seconds(predicted.tpot_s) + target(plan.targets.tpot_s))
+    table.add_row("throughput", f"{_rate(predicted.output_tokens_per_s)} output tokens a second")
+    return table
+
+
+def _candidates(candidates: list[Candidate]) -> Table:
+    headings = ("", "cores", "spans", "batch", "tok/s", "p95 TTFT", "a token", "bound by")
+    table = _table(*headings, right=(3, 4, 5, 6))
+    shapes = group_by(candidates, lambda one: (_widths(one), one.layout.span))
+    for best, *_ in list(shapes.values())[: 1 + _RUNNERS_UP]:
+        service = best.service
+        table.add_row(
+            "*" if best is candidates[0] else "",
+            _widths(best),
+            _SPANS[best.layout.span],
+            _range([setting.batch for setting in best.settings]),
+            _rate(service.output_tokens_per_s),
+            format_seconds(service.ttft_p95_s),
+            format_seconds(service.tpot_s),
+            f"{'misses ' if best.missed else ''}{best.limit}; {best.bottleneck}",
+        )
+    return table
+
+
+def _widths(candidate: Candidate) -> str:
+    widths = [len(place.cores) for place in candidate.layout.placements]
+    return f"{len(widths)}x{_range(widths)}"
+
+
+def _range(values: list[int]) -> str:
+    return str(min(values)) + f"-{max(values)}" * (len(set(values)) > 1)
+
+
+def _rate(per_s: float) -> str:
+    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
