@@ -1,0 +1,47 @@
+"""llmserve, through `llmserve plan` and `llmserve up`."""
+
+import sys
+from pathlib import Path
+
+from benchmarks.engines.engine import SERVED_NAME, Engine, Launch, Prepared, Setting
+from benchmarks.rows import Row
+from llmserve_planner.plan_file import read_plan
+
+
+class Llmserve(Engine):
+    def __init__(self, name: str, setting: Setting, weights: str, plan_flags: list[str]) -> None:
+        super().__init__(name, setting, four_bit=weights == "int4", peer=False)
+        self._weights = weights
+        self._plan_flags = plan_flags
+        self._program = Path(sys.executable).with_name("llmserve")
+        self._plan_file = setting.model.exports / f"{name}.yaml"
+
+    def prepare(self) -> Prepared:
+        from llmserve.engine.weight_cache import ensure_converted
+
+        setting, shape = self.setting, self.setting.model.shape
+        self._plan_file.parent.mkdir(parents=True, exist_ok=True)
+        self._plan_file.unlink(missing_ok=True)
+        setting.workspace.run(
+            f"plan-{self.name}",
+            [
+                *(self._program, "plan", "--model", setting.model.folder, "-o", self._plan_file),
+                *("--weights", self._weights, "--no-speculation"),
+                # The peers are one instance each, with these same limits.
+                *("--instances", 1, "--batch", setting.max_clients),
+                *("--max-context", setting.max_context, "--kv-tokens", setting.kv_tokens),
+                *self._plan_flags,
+            ],
+        )
+        plan = read_plan(self._plan_file)
+        size = ensure_converted(setting.model.folder, self._weights).stat().st_size
+        unread = 0 if shape.tied_embeddings else shape.head_parameters
+        (instance, *_) = plan.instances
+        return Prepared(
+            f"{plan.kv_cache} KV, steps of {instance.step_tokens}, {len(instance.cpus)} threads",
+            size - unread,
+            plan.predicted.memory_bytes,
+        )
+
+    def launch(self, row: Row) -> Launch:
+        return Launch([self._program, "up", self._plan_file, "--served-model-name", SERVED_NAME])

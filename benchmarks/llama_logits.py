@@ -1,0 +1,92 @@
+"""llama.cpp's own logits, through its C library: its programs report only part of a window."""
+
+import ctypes
+from collections.abc import Iterator
+from ctypes import POINTER, c_char_p, c_float, c_int8, c_int32, c_uint32, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.workspace import CannotRun
+
+
+class _Parameters(ctypes.Structure):
+    """Room for llama_model_params, or for llama_context_params, whose first fields these are."""
+
+    _fields_ = (
+        ("n_ctx", c_uint32),
+        ("n_batch", c_uint32),
+        ("n_ubatch", c_uint32),
+        ("rest", c_uint32 * 253),
+    )
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (
+        ("n_tokens", c_int32),
+        ("token", POINTER(c_int32)),
+        ("embd", c_void_p),
+        ("pos", c_void_p),
+        ("n_seq_id", c_void_p),
+        ("seq_id", c_void_p),
+        ("logits", POINTER(c_int8)),
+    )
+
+
+_Logger = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "llama_log_set": (None, [_Logger, c_void_p]),
+    "llama_model_default_params": (_Parameters, []),
+    "llama_context_default_params": (_Parameters, []),
+    "llama_model_load_from_file": (c_void_p, [c_char_p, _Parameters]),
+    "llama_init_from_model": (c_void_p, [c_void_p, _Parameters]),
+    "llama_set_n_threads": (None, [c_void_p, c_int32, c_int32]),
+    "llama_decode": (c_int32, [c_void_p, _Batch]),
+    "llama_get_logits": (POINTER(c_float), [c_void_p]),
+    "llama_get_memory": (c_void_p, [c_void_p]),
+    "llama_memory_clear": (None, [c_void_p, ctypes.c_bool]),
+    "llama_free": (None, [c_void_p]),
+    "llama_model_free": (None, [c_void_p]),
+}
+
+
+def llama_logits(
+    programs: Path, gguf_file: Path, windows: list[list[int]], vocab_size: int, threads: int
+) -> Iterator[NDArray[np.float32]]:
+    """One [tokens, vocab] array for each window, with llama.cpp's default settings."""
+    llama = ctypes.CDLL(str(programs / "libllama.so"))
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(llama, name)
+        function.restype, function.argtypes = result, arguments
+    log: list[bytes] = []
+    logger = _Logger(lambda _level, text, _user: log.append(text))
+
+    def require(succeeded: object) -> None:
+        if not succeeded:
+            raise CannotRun(f"llama.cpp said: {b''.join(log[-3:]).decode(errors='replace')}")
+
+    llama.llama_log_set(logger, None)
+    llama.llama_backend_init()
+    model = context = None
+    try:
+        model = llama.llama_model_load_from_file(
+            bytes(gguf_file), llama.llama_model_default_params()
+        )
+        require(model)
+        parameters = llama.llama_context_default_params()
+        parameters.n_ctx = parameters.n_batch = max(map(len, windows))
+        context = llama.llama_init_from_model(model, parameters)
+        require(context)
+        llama.llama_set_n_threads(context, threads, threads)
+        for window in windows:
+            count = len(window)
+            llama.llama_memory_clear(llama.llama_get_memory(context), True)
+            tokens, wanted = (c_int32 * count)(*window), (c_int8 * count)(*[1] * count)
+            require(llama.llama_decode(context, _Batch(count, tokens, logits=wanted)) == 0)
+            yield np.ctypeslib.as_array(llama.llama_get_logits(context), (count, vocab_size)).copy()
+    finally:
+        llama.llama_free(context)
+        llama.llama_model_free(model)
+        llama.llama_log_set(_Logger(), None)
