@@ -73,7 +73,9 @@ def test_streamed_echo_equals_unstreamed(complete):
 
 def test_token_that_the_tokenizer_added_is_not_echoed(complete, smollm_text, monkeypatch):
     encode = smollm_text.encode
-    monkeypatch.setattr(smollm_text, "encode", lambda text, bos=False: [1] * bos + encode(text))
+    monkeypatch.setattr(
+        smollm_text, "encode", lambda text, bos=False, limit=None: [1] * bos + encode(text)
+    )
     (choice,) = complete(prompt="a b", echo=True, logprobs=0, max_tokens=0).json()["choices"]
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a b", [0, 0, 1])
 

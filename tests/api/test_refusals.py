@@ -158,6 +158,23 @@ def test_prompt_one_token_too_long(complete, stream):
     assert re.search(r"maximum context length is 256 .* 257 .*247 .* 10 ", error["message"])
 
 
+@pytest.mark.parametrize("words", ["word ", "<|im_end|>"])
+def test_hopeless_prompt_is_not_tokenised_to_its_end(chat, words):
+    error = error_of(chat(messages=[{"role": "user", "content": words * 200_000}]))
+    limit, counted = map(int, re.findall(r"\d+", error["message"]))
+    assert error["code"] == "context_length_exceeded"
+    assert "maximum context length" in error["message"]
+    assert limit == 256 < counted < 100_000
+
+
+def test_long_prompt_that_just_fits_is_served(complete, gateway, smollm_text):
+    prompt = "international " * 10_000
+    ids = smollm_text.encode(prompt)
+    gateway.max_context = len(ids) + 1
+    assert complete(prompt=prompt).status_code == 200
+    assert gateway.requests[0].prompt == ids
+
+
 def test_chat_that_leaves_no_room_to_answer(client, gateway, smollm_text):
     gateway.max_context = len(smollm_text.encode_chat(HELLO))
     with pytest.raises(openai.BadRequestError, match="maximum context length"):

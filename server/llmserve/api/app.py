@@ -25,8 +25,8 @@ from llmserve_planner.errors import LlmserveError
 T = TypeVar("T")
 
 # A small body is tokenised on the event loop, where it takes about as long as a change of thread.
-# Huge ones take turns on a thread of their own: each needs a hundred times its size in memory,
-# and ordinary long prompts should not queue behind them.
+# Huge ones take turns on a thread of their own, which bounds their memory and keeps ordinary long
+# prompts from queueing behind them.
 _SMALL_BODY_BYTES = 4 * 2**10
 _HUGE_BODY_BYTES = 256 * 2**10
 
@@ -78,10 +78,11 @@ class _Routes:
         return Reply(job, self._gateway, arrived_s)
 
     async def tokenize(self, request: Request) -> Response:
-        tokens = await self._prepare(request, TokenizeBody, lambda body: tokenize(body, self._text))
-        return json_response(
-            {"count": len(tokens), "max_model_len": self._gateway.max_context, "tokens": tokens}
+        max_context = self._gateway.max_context
+        tokens = await self._prepare(
+            request, TokenizeBody, lambda body: tokenize(body, self._text, max_context)
         )
+        return json_response({"count": len(tokens), "max_model_len": max_context, "tokens": tokens})
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._model_card()]})

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from llmserve.router.errors import Overloaded, Unavailable
-from llmserve.text.errors import PromptError
+from llmserve.text.errors import FarTooLong, PromptError
 from llmserve_planner.errors import LlmserveError
 
 
@@ -51,6 +51,8 @@ def as_api_error(error: BaseException) -> ApiError:
             return error
         case PromptError():
             return ApiError(str(error), "messages")
+        case FarTooLong():
+            return ApiError(str(error), code="context_length_exceeded")
         case Overloaded():
             wait = {"Retry-After": str(max(1, math.ceil(error.retry_after_s)))}
             return ApiError(str(error), code="rate_limit_exceeded", status=429, headers=wait)

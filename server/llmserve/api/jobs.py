@@ -50,13 +50,13 @@ class JobBuilder:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` set to true.", "top_logprobs")
         logprobs = body.top_logprobs if body.logprobs else None
-        prompt = Prompt(chat_tokens(body.messages, body, self.text))
+        prompt = Prompt(chat_tokens(body.messages, body, self.text, self.max_context))
         return self._job(
             body, [prompt], logprobs, ChatFormat(self.model_name, self.text.vocabulary)
         )
 
     def completion(self, body: CompletionBody) -> Job:
-        prompts = completion_prompts(body, self.text)
+        prompts = completion_prompts(body, self.text, self.max_context)
         reply_format = CompletionFormat(self.model_name, self.text.vocabulary)
         return self._job(body, prompts, body.logprobs, reply_format)
 

@@ -8,3 +8,4 @@ MAX_STOP_LENGTH = 1024  # characters
 MAX_STOP_TOKENS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
+TOKENIZE_TOKENS = 131_072  # /tokenize goes this far even if the context is shorter

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmserve.api.errors import ApiError
-from llmserve.api.limits import MAX_CHOICES
+from llmserve.api.limits import MAX_CHOICES, TOKENIZE_TOKENS
 from llmserve.api.schemas import ChatBody, ChatMessage, CompletionBody, ContentPart, TokenizeBody
 from llmserve.api.unsupported import unsupported
 from llmserve.text.chat_template import Message
@@ -17,7 +17,7 @@ class Prompt:
     text: str | None = None  # as the client wrote it, for `echo`
 
 
-def completion_prompts(body: CompletionBody, text: ModelText) -> list[Prompt]:
+def completion_prompts(body: CompletionBody, text: ModelText, limit_tokens: int) -> list[Prompt]:
     given = _as_batch(body.prompt)
     if len(given) * body.n > MAX_CHOICES:
         raise ApiError(
@@ -26,7 +26,7 @@ def completion_prompts(body: CompletionBody, text: ModelText) -> list[Prompt]:
             "prompt",
         )
     return [
-        Prompt(text.encode(each, body.add_special_tokens), each)
+        Prompt(text.encode(each, body.add_special_tokens, limit_tokens), each)
         if isinstance(each, str)
         else Prompt(each)
         for each in given
@@ -34,7 +34,7 @@ def completion_prompts(body: CompletionBody, text: ModelText) -> list[Prompt]:
 
 
 def chat_tokens(
-    messages: list[ChatMessage], body: ChatBody | TokenizeBody, text: ModelText
+    messages: list[ChatMessage], body: ChatBody | TokenizeBody, text: ModelText, limit_tokens: int
 ) -> list[int]:
     variables = body.chat_template_kwargs
     if body.reasoning_effort is not None:
@@ -42,14 +42,15 @@ def chat_tokens(
             raise unsupported("reasoning_effort", "a reasoning effort with this model")
         variables = variables | {"reasoning_effort": body.reasoning_effort}
     plain = [_plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    return text.encode_chat(plain, body.add_generation_prompt, variables)
+    return text.encode_chat(plain, body.add_generation_prompt, variables, limit_tokens)
 
 
-def tokenize(body: TokenizeBody, text: ModelText) -> list[int]:
+def tokenize(body: TokenizeBody, text: ModelText, max_context: int) -> list[int]:
+    limit_tokens = max(max_context, TOKENIZE_TOKENS)
     if body.prompt is not None and body.messages is None:
-        return text.encode(body.prompt, body.add_special_tokens)
+        return text.encode(body.prompt, body.add_special_tokens, limit_tokens)
     if body.messages is not None and body.prompt is None:
-        return chat_tokens(body.messages, body, text)
+        return chat_tokens(body.messages, body, text, limit_tokens)
     raise ApiError("Give either `prompt` or `messages`.", "prompt")
 
 

@@ -50,10 +50,10 @@ class ControlTokens:
     def mask(self, text: str) -> str:
         return self._any_token.sub(lambda match: self._masks[match[0]], text)
 
-    def encode_masked(self, prompt: str) -> list[int]:
+    def encode_masked(self, prompt: str, limit_tokens: int | None = None) -> list[int]:
         """The ids of a prompt that was rendered from masked text."""
         swapped = self._any_token_or_mask.sub(lambda match: self._swaps[match[0]], prompt)
-        twin_ids = encode(self._twin, swapped, add_special_tokens=False)
+        twin_ids = encode(self._twin, swapped, add_special_tokens=False, limit_tokens=limit_tokens)
         return [self._real_ids.get(token, token) for token in twin_ids]
 
 

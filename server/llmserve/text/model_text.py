@@ -48,15 +48,18 @@ class ModelText:
             except PromptError as error:  # completions still work
                 self._why_no_chat = str(error)
 
-    def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, prompt: str, add_special_tokens: bool = True, limit_tokens: int | None = None
+    ) -> list[int]:
         """A raw prompt, whose author may write control tokens."""
-        return encode(self._tokenizer, prompt, add_special_tokens)
+        return encode(self._tokenizer, prompt, add_special_tokens, limit_tokens)
 
     def encode_chat(
         self,
         messages: list[Message],
         add_generation_prompt: bool = True,
         variables: dict[str, Any] | None = None,
+        limit_tokens: int | None = None,
     ) -> list[int]:
         if self._template is None:
             raise PromptError(self._why_no_chat)
@@ -65,8 +68,9 @@ class ModelText:
             masked, add_generation_prompt, self._named_tokens | (variables or {})
         )
         if masked != messages:
-            return self._control_tokens.encode_masked(prompt)
-        return self.encode(prompt, add_special_tokens=False)  # the template writes its own BOS
+            return self._control_tokens.encode_masked(prompt, limit_tokens)
+        # The template writes its own BOS.
+        return self.encode(prompt, add_special_tokens=False, limit_tokens=limit_tokens)
 
     def template_reads(self, variable: str) -> bool:
         return self._template is not None and variable in self._template.variables

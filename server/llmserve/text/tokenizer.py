@@ -6,10 +6,12 @@ from typing import Any
 
 from tokenizers import Tokenizer, pre_tokenizers
 
+from llmserve.text.errors import FarTooLong
 from llmserve.text.model_files import read_text
 from llmserve_planner.errors import LlmserveError
 
 _TOKEN_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_SLICE_CHARACTERS = 2**16
 
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -54,11 +56,25 @@ def load_tokenizer(model_dir: Path, settings: dict[str, Any], model_type: str | 
     return tokenizer
 
 
-def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def encode(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit_tokens: int | None = None
+) -> list[int]:
+    """The text's ids. They may be over the limit, which only saves hopeless work."""
+    if limit_tokens is not None and len(text) > _SLICE_CHARACTERS:
+        _give_up_if_far_too_long(tokenizer, text, limit_tokens)
     # The batch call, unlike `encode`, releases the GIL and skips the offsets.
     (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     ids: list[int] = encoding.ids
     return ids
+
+
+def _give_up_if_far_too_long(tokenizer: Tokenizer, text: str, limit_tokens: int) -> None:
+    """Counts in slices, since encoding at once takes over 100 bytes of memory for each of text."""
+    counted = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        counted += len(encode(tokenizer, text[start : start + _SLICE_CHARACTERS], False))
+        if counted > 2 * limit_tokens:  # a cut adds a few tokens at most, so this is safe
+            raise FarTooLong(limit_tokens, counted)
 
 
 def _split_as_named_class(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
