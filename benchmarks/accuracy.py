@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,11 @@ from benchmarks.engines import llama_cpp
 from benchmarks.llama_logits import llama_logits
 from benchmarks.models import MODEL_HELP, SMOLLM, Model, load_model
 from benchmarks.workspace import CannotRun, Workspace, build_once
+from llmserve.bench.accuracy import engine_logits
+from llmserve.engine.weight_cache import ensure_converted
 from llmserve_planner.errors import LlmserveError
+from llmserve_planner.plan import KvFormat
+from llmserve_planner.request import PlanRequest
 
 WINDOW_TOKENS = 512
 GGUF_FORMATS = ("F16", "Q8_0", "Q4_0")
@@ -99,9 +103,6 @@ def _candidate(
 ) -> tuple[Iterator[Logits], int]:
     """A format's logits, and the bytes of its weights."""
     if kind in OUR_FORMATS:
-        from llmserve.bench.accuracy import engine_logits
-        from llmserve.engine.weight_cache import ensure_converted
-
         size = ensure_converted(model.folder, kind).stat().st_size
         return engine_logits(model.folder, kind, kv_cache, windows), size
     if kind == "F16":
@@ -124,7 +125,9 @@ def main() -> None:
         choices=GGUF_FORMATS + OUR_FORMATS,
         default=["Q8_0", "int8", "Q4_0", "int4", "bf16"],
     )
-    parser.add_argument("--kv-cache", default="int8", help="llmserve's KV format (default: int8)")
+    parser.add_argument(
+        "--kv-cache", choices=get_args(KvFormat), help="llmserve's (default: as a plan chooses)"
+    )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     _report(parser.parse_args())
 
@@ -139,10 +142,14 @@ def _report(options: argparse.Namespace) -> None:
         windows = read_windows(model, options.text, options.windows)
         reference = reference_logits(model, windows)
         for kind in options.formats:
-            engine = "llama.cpp" if kind in GGUF_FORMATS else f"llmserve, {options.kv_cache} KV"
+            if kind in GGUF_FORMATS:
+                engine, kv_cache = "llama.cpp, f16 KV", "f16"
+            else:
+                kv_cache = PlanRequest(name, weights=kind, kv_cache=options.kv_cache).kv_format
+                engine = f"llmserve, {kv_cache} KV"
             label = {"model": model.name, "engine": engine, "weights": kind}
             try:
-                logits, size = _candidate(workspace, model, kind, options.kv_cache, windows)
+                logits, size = _candidate(workspace, model, kind, kv_cache, windows)
                 score = Score(*divergence(reference, logits), 8 * size / model.shape.parameters)
             except CannotRun as error:
                 scores.append(label | {"failure": str(error)})

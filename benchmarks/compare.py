@@ -27,6 +27,7 @@ from benchmarks.results import Results
 from benchmarks.rows import ROWS, parse_row
 from benchmarks.servers import ServerPool, physical_cores
 from benchmarks.workspace import Workspace
+from llmserve import _kernels
 
 
 def catalogue(
@@ -69,8 +70,6 @@ def parse_options() -> argparse.Namespace:
 
 
 def measure_limits(cpus: list[int]) -> Limits:
-    from llmserve import _kernels
-
     allowed = os.sched_getaffinity(0)
     try:
         return _kernels.read_bandwidth(cpus), _kernels.int8_peak(cpus)

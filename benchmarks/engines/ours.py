@@ -5,6 +5,8 @@ from pathlib import Path
 
 from benchmarks.engines.engine import SERVED_NAME, Engine, Launch, Prepared, Setting
 from benchmarks.rows import Row
+from llmserve.engine.weight_cache import ensure_converted
+from llmserve.engine.weight_file import WeightFile
 from llmserve_planner.plan_file import read_plan
 
 
@@ -17,8 +19,6 @@ class Llmserve(Engine):
         self._plan_file = setting.model.exports / f"{name}.yaml"
 
     def prepare(self) -> Prepared:
-        from llmserve.engine.weight_cache import ensure_converted
-
         setting, shape = self.setting, self.setting.model.shape
         self._plan_file.parent.mkdir(parents=True, exist_ok=True)
         self._plan_file.unlink(missing_ok=True)
@@ -28,18 +28,20 @@ class Llmserve(Engine):
                 *(self._program, "plan", "--model", setting.model.folder, "-o", self._plan_file),
                 *("--weights", self._weights, "--no-speculation"),
                 # The peers are one instance each, with these same limits.
-                *("--instances", 1, "--batch", setting.max_clients),
+                *("--instances", 1, "--cores-per-instance", len(setting.cpus)),
+                *("--batch", setting.max_clients),
                 *("--max-context", setting.max_context, "--kv-tokens", setting.kv_tokens),
                 *self._plan_flags,
             ],
         )
         plan = read_plan(self._plan_file)
-        size = ensure_converted(setting.model.folder, self._weights).stat().st_size
-        unread = 0 if shape.tied_embeddings else shape.head_parameters
+        file = WeightFile(ensure_converted(setting.model.folder, self._weights))
+        parts = ("qkv", "out", "gate_up", "down")
+        matrices = [f"{layer}.{part}" for layer in range(shape.layers) for part in parts]
         (instance, *_) = plan.instances
         return Prepared(
             f"{plan.kv_cache} KV, steps of {instance.step_tokens}, {len(instance.cpus)} threads",
-            size - unread,
+            sum(file[f"{matrix}.weights"].nbytes for matrix in (*matrices, "head")),
             plan.predicted.memory_bytes,
         )
 
