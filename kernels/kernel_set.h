@@ -66,7 +66,7 @@ struct Attention {
   bool rope;
   float norm_eps;
   const float *query_norm, *key_norm;  // [head_dim], or null
-  const float *key_scale, *key_shift;  // [kv head][head_dim]; softmax cancels the shift
+  const float* key_scale;              // [kv head][head_dim]; queries are divided by it
   uint8_t* cache;
   size_t record_bytes;
 };

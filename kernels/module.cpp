@@ -72,9 +72,9 @@ NB_MODULE(_kernels, module) {
            "input_shift"_a, "rotation"_a, "norm_eps"_a = nb::none(), "gated"_a = false);
 
   nb::class_<BoundAttention>(module, "Attention")
-      .def(nb::init<Array<uint8_t, 3>, int, bool, Array<const float, 2>, Array<const float, 2>, bool,
+      .def(nb::init<Array<uint8_t, 3>, int, bool, Array<const float, 2>, bool,
                     std::optional<Vector>, std::optional<Vector>, float>(),
-           "cache"_a.noconvert(), "heads"_a, "wide"_a, "key_scale"_a, "key_shift"_a, "rope"_a = true,
+           "cache"_a.noconvert(), "heads"_a, "wide"_a, "key_scale"_a, "rope"_a = true,
            "query_norm"_a = nb::none(), "key_norm"_a = nb::none(), "norm_eps"_a = 0.0f);
 
   nb::class_<Batch>(module, "Batch")

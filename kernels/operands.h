@@ -79,16 +79,14 @@ inline size_t kv_record_bytes(int head_dim, bool wide) {
 
 struct BoundAttention {
   BoundAttention(Array<uint8_t, 3> cache, int heads, bool wide, Array<const float, 2> key_scale,
-                 Array<const float, 2> key_shift, bool rope, std::optional<Vector> query_norm,
+                 bool rope, std::optional<Vector> query_norm,
                  std::optional<Vector> key_norm, float norm_eps)
-      : cache(cache), key_scale(key_scale), key_shift(key_shift), norms{query_norm, key_norm} {
+      : cache(cache), key_scale(key_scale), norms{query_norm, key_norm} {
     size_t kv_heads = key_scale.shape(0), head_dim = key_scale.shape(1);
     require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0,
             "head_dim must be even and at most 256");
     require(heads > 0 && heads <= 1024 && kv_heads > 0 && heads % kv_heads == 0,
             "heads must be a multiple of the KV heads, and at most 1024");
-    require(key_shift.shape(0) == kv_heads && key_shift.shape(1) == head_dim,
-            "key_shift must have key_scale's shape");
     require(cache.shape(1) == kv_heads && cache.shape(2) == kv_record_bytes(head_dim, wide),
             "the cache must be [blocks, KV heads, kv_record_bytes]");
     require(reinterpret_cast<uintptr_t>(cache.data()) % 4 == 0, "the cache must be aligned to 4 bytes");
@@ -96,12 +94,12 @@ struct BoundAttention {
       require(!norm || norm->size() == head_dim, "a head's norm needs head_dim values");
     layer = {heads, int(kv_heads), int(head_dim), divide_up(head_dim, 32) * 32, wide, rope, norm_eps,
              query_norm ? query_norm->data() : nullptr, key_norm ? key_norm->data() : nullptr,
-             key_scale.data(), key_shift.data(), cache.data(), cache.shape(2)};
+             key_scale.data(), cache.data(), cache.shape(2)};
   }
 
   Attention layer;
   Array<uint8_t, 3> cache;
-  Array<const float, 2> key_scale, key_shift;
+  Array<const float, 2> key_scale;
   std::optional<Vector> norms[2];
 };
 

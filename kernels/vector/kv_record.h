@@ -57,7 +57,6 @@ inline void load_positioned(const Attention& layer, const HeadRun& run, int toke
 template <class T>
 void store_run(const Attention& layer, const HeadRun& run) {
   const float* scale = layer.key_scale + run.kv_head * layer.head_dim;
-  const float* shift = layer.key_shift + run.kv_head * layer.head_dim;
   int depth = layer.depth, key_head = layer.heads + run.kv_head;
   alignas(64) float x[kMaxHeadDim];
   alignas(64) T rounded[kMaxHeadDim];
@@ -66,7 +65,7 @@ void store_run(const Attention& layer, const HeadRun& run) {
     Record<T> record(layer, run, position / kBlockTokens);
 
     load_positioned(layer, run, token, key_head, layer.key_norm, x);
-    for (int i = 0; i < layer.head_dim; ++i) x[i] = (x[i] - shift[i]) * scale[i];
+    for (int i = 0; i < layer.head_dim; ++i) x[i] *= scale[i];
     hadamard(x, depth, head_rotation(layer));
     record.key_steps[slot] = quantise(x, depth, kKvLimit<T>, rounded);
     for (int i = 0; i < depth; i += 2)

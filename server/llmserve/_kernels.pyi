@@ -41,7 +41,7 @@ class Matrix:
 class Attention:
     """A layer's heads and its cache, [blocks, KV heads, kv_record_bytes], of int8 or `wide` int16.
 
-    Keys are stored as (key - key_shift) * key_scale, which changes only how they round.
+    Keys are multiplied by `key_scale` and queries divided by it, which changes how they round.
     """
 
     def __init__(
@@ -50,7 +50,6 @@ class Attention:
         heads: int,
         wide: bool,
         key_scale: NDArray[np.float32],
-        key_shift: NDArray[np.float32],
         rope: bool = True,
         query_norm: NDArray[np.float32] | None = None,
         key_norm: NDArray[np.float32] | None = None,

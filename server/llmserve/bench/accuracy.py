@@ -1,16 +1,43 @@
 """Measures how far the native engine's predictions are from a reference's."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llmserve._kernels import BLOCK_TOKENS, Team
 from llmserve.engine.arrays import Floats
 from llmserve.engine.model import Chunk, Model
 from llmserve.engine.weight_cache import ensure_converted
 from llmserve.engine.weight_file import WeightFile
-import os
+from llmserve.text.model_files import NotUnicode, read_text
+from llmserve.text.model_text import ModelText
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.topology import read_machine
+
+
+@dataclass(frozen=True)
+class Divergence:
+    tokens: int
+    mean_kl: float  # KL(reference, candidate), in nats
+    p99_kl: float
+    same_top_token: float  # a share of the positions
+
+
+def read_windows(model_dir: Path, text_file: Path, window_tokens: int) -> list[list[int]]:
+    """The text's tokens, cut into windows that are each scored alone. The last may be shorter."""
+    try:
+        text = read_text(text_file)
+    except NotUnicode:
+        text = text_file.read_bytes().decode("cp1252", "replace")  # as older Windows programs save
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise LlmserveError(f"{text_file} is empty. Give a few pages of the text that you serve.")
+    tokens = ModelText(model_dir).encode(text)
+    return [tokens[first : first + window_tokens] for first in range(0, len(tokens), window_tokens)]
 
 
 def engine_logits(
@@ -20,7 +47,45 @@ def engine_logits(
     longest = max(map(len, windows))
     blocks = range(-(-longest // BLOCK_TOKENS))
     file = WeightFile(ensure_converted(model_dir, weights))
-    team = Team([-1] * len(os.sched_getaffinity(0)))
+    team = Team([-1] * read_machine().max_busy_threads)
     model = Model(file, team, kv_cache, len(blocks), step_tokens=longest, logit_rows=longest)
     for window in windows:
         yield model.logits(model.forward([Chunk(window, 0, blocks, len(window))])).copy()
+
+
+def reference_logits(model_dir: Path, windows: list[list[int]]) -> Iterator[Floats]:
+    """The same from transformers, in float32."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        import torch
+        from transformers import AutoModelForCausalLM
+    except ImportError as error:
+        raise LlmserveError(
+            f"The float32 reference needs {error.name}. Install llmserve's `torch` extra, "
+            "or use --reference bf16."
+        ) from None
+    network = AutoModelForCausalLM.from_pretrained(
+        model_dir, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+    )
+    for window in windows:
+        with torch.inference_mode():
+            logits = network(torch.tensor([window]), use_cache=False).logits[0].numpy()
+        yield logits
+
+
+def compare(reference: Iterable[Floats], candidate: Iterable[Floats]) -> Divergence:
+    kl, same = [], []
+    for expected_window, actual_window in zip(reference, candidate, strict=True):
+        for expected, actual in zip(expected_window, actual_window, strict=True):
+            log_p, log_q = _log_softmax(expected), _log_softmax(actual)
+            kl.append((np.exp(log_p) * (log_p - log_q)).sum())
+            same.append(expected.argmax() == actual.argmax())
+    return Divergence(
+        len(kl), float(np.mean(kl)), float(np.quantile(kl, 0.99)), float(np.mean(same))
+    )
+
+
+def _log_softmax(logits: Floats) -> NDArray[np.float64]:
+    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted

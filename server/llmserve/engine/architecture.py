@@ -13,6 +13,8 @@ class Architecture:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.shape = ModelShape.from_config(config)
         self.norm_eps = float(config.get("rms_norm_eps", 1e-6))
+        bos_token = config.get("bos_token_id")
+        self.bos_token: int | None = bos_token if bos_token in range(self.shape.vocab) else None
         self.rope = Rope(config, self.shape)
         self.layer_has_rope = [True] * self.shape.layers
         if self.shape.model_type == "smollm3":

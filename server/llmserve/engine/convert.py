@@ -8,17 +8,16 @@ import numpy as np
 
 from llmserve._kernels import PANEL
 from llmserve.engine.architecture import Architecture
-from llmserve.engine.arrays import Bytes, Floats, round_up, to_bfloat16
-from llmserve.engine.calibration import Balance, Calibration, balance, normalise, signs, X
+from llmserve.engine.arrays import Floats, round_up
+from llmserve.engine.calibration import Calibration, normalise
 from llmserve.engine.checkpoint import Checkpoint, Tensor
-from llmserve.engine.packing import pack
+from llmserve.engine.embedding import write_embedding
+from llmserve.engine.linear import Chunks, head_format, write_linear
 from llmserve.engine.weight_file import WeightWriter
 from llmserve.hub import fetch_config
 
 _CHUNK_VALUES = 1 << 20  # NumPy's passes over a chunk then stay in the cache
 _GATES = PANEL // 2
-
-Chunks = Callable[[], Iterator[Floats]]  # a matrix's rows, in whole panels but for the last
 
 
 def convert(
@@ -45,7 +44,6 @@ class _Converter:
         self._calibration = Calibration(model_dir, architecture)
         self._shape, self._norm_eps = architecture.shape, architecture.norm_eps
         self._weights, self._writer, self._on_progress = weights, writer, on_progress
-        self._done = 0
 
     def write_model(self) -> None:
         shape, table_shape = self._shape, (self._shape.vocab, self._shape.hidden)
@@ -55,13 +53,18 @@ class _Converter:
         embedding, head = (self._checkpoint.tensor(name, *table_shape) for name in names)
 
         self._on_progress(0, shape.layers + 1)
-        self._writer.write_parts("embedding", map(to_bfloat16, _stacked(embedding)()))
         x = np.concatenate([embedding.rows(token, token + 1) for token in self._calibration.tokens])
         for layer in range(shape.layers):
             x += self._write_attention(layer, x)
             x += self._write_mlp(layer, x)
             self._on_progress(layer + 1, shape.layers + 1)
-        self._write_head(head, x)
+        norm = self._checkpoint.tensor("model.norm.weight", shape.hidden).rows()
+        x, no_bias = normalise(x, self._norm_eps) * norm, np.zeros(shape.vocab, np.float32)
+        head_scale = write_linear(
+            self._writer, "head", head_format(self._weights), _stacked(head), no_bias, x, norm
+        )
+        tied_scale = head_scale if shape.tied_embeddings else None
+        write_embedding(self._writer, self._weights, _stacked(embedding), tied_scale)
         self._on_progress(shape.layers + 1, shape.layers + 1)
 
     def _write_attention(self, layer: int, x: Floats) -> Floats:
@@ -82,9 +85,8 @@ class _Converter:
         for name, head_norm in head_norms.items():
             if head_norm is not None:
                 self._writer.write(f"{layer}.{name}", head_norm)
-        attended, keys = self._calibration.attend(layer, qkv, *head_norms.values())
-        self._writer.write(f"{layer}.key_scale", keys.scale)
-        self._writer.write(f"{layer}.key_shift", keys.shift)
+        attended, key_scale = self._calibration.attend(layer, qkv, *head_norms.values())
+        self._writer.write(f"{layer}.key_scale", key_scale)
 
         out, bias = self._linear(f"{prefix}self_attn.o_proj", shape.hidden, shape.q_width)
         return self._write_linear(f"{layer}.out", _stacked(out), bias, attended)
@@ -107,23 +109,6 @@ class _Converter:
         inner = inner[:, : shape.intermediate]
         return self._write_linear(f"{layer}.down", _stacked(down), bias, inner)
 
-    def _write_head(self, head: Tensor, x: Floats) -> None:
-        norm = self._checkpoint.tensor("model.norm.weight", self._shape.hidden).rows()
-        x = normalise(x, self._norm_eps) * norm
-        # What all rows have in common moves all logits alike: it needs no place in the rounding.
-        centre = sum(chunk.sum(axis=0) for chunk in _stacked(head)()) / np.float32(head.shape[0])
-        if self._weights == "bf16" or "nocentre" in X:
-            centre = centre * 0
-        weights = "bf16" if self._weights == "bf16" or "exacthead" in X else "int8"
-        self._write_matrix(
-            "head",
-            lambda: (chunk - centre for chunk in _stacked(head)()),
-            np.zeros(head.shape[0], np.float32),
-            x,
-            norm,
-            weights,
-        )
-
     def _linear(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Floats]:
         bias = self._checkpoint.optional(f"{name}.bias", outputs)
         tensor = self._checkpoint.tensor(f"{name}.weight", outputs, inputs)
@@ -135,33 +120,8 @@ class _Converter:
         """Write a layer's matrix, and return what it makes of `x`."""
         if norm is not None:
             x = normalise(x, self._norm_eps) * norm
-        self._write_matrix(name, chunks, bias, x, norm, self._weights)
+        write_linear(self._writer, name, self._weights, chunks, bias, x, norm)
         return np.concatenate([x @ chunk.T for chunk in chunks()], axis=1) + bias
-
-    def _write_matrix(
-        self, name: str, chunks: Chunks, bias: Floats, x: Floats, norm: Floats | None, weights: str
-    ) -> None:
-        ones = np.ones(x.shape[1], np.float32)
-        balanced = Balance(0 * ones, ones)
-        if weights != "bf16":
-            column_norms = np.sqrt(sum(np.einsum("ij,ij->j", chunk, chunk) for chunk in chunks()))
-            balanced = balance(x[self._calibration.typical], column_norms)
-        scale = balanced.scale * signs(len(ones))
-        row_scales, shifted = [], []
-
-        def panels() -> Iterator[Bytes]:
-            for chunk in chunks():
-                packed, row_scale = pack(chunk / scale, weights)
-                row_scales.append(row_scale)
-                shifted.append(chunk @ balanced.shift)
-                yield packed
-
-        self._writer.write_parts(f"{name}.weights", panels())
-        self._writer.write_parts(f"{name}.row_scale", row_scales)
-        bias = np.pad(bias + np.concatenate(shifted), (0, -len(bias) % PANEL))
-        self._writer.write(f"{name}.bias", bias)
-        self._writer.write(f"{name}.input_scale", scale * (ones if norm is None else norm))
-        self._writer.write(f"{name}.input_shift", scale * balanced.shift)
 
 
 def _stacked(*tensors: Tensor) -> Chunks:

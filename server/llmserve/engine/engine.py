@@ -124,7 +124,9 @@ class Engine:
         if min(ids) < 0 or max(ids) >= vocab:
             raise ValueError(f"Token ids must be from 0 to {vocab - 1}.")
         in_range = 0 <= how.top_p <= 1 and 0 <= how.min_p <= 1 and 0 <= how.seed < 2**64
-        if not (in_range and how.temperature >= 0 and how.top_k >= 0 and how.repetition_penalty > 0):
+        if not (
+            in_range and how.temperature >= 0 and how.top_k >= 0 and how.repetition_penalty > 0
+        ):
             raise ValueError(f"A sampling setting is out of range: {how}.")
         if request.id in self._sequences:
             raise ValueError(f"Request {request.id} is already running.")

@@ -11,10 +11,10 @@ import numpy as np
 
 from llmserve._kernels import Attention, Batch, Matrix, Rows, Team, kv_record_bytes
 from llmserve.engine.architecture import Architecture
-from llmserve.engine.arrays import Bytes, Floats, from_bfloat16
-from llmserve.engine.packing import rotation_block
+from llmserve.engine.arrays import Bytes, Floats
+from llmserve.engine.embedding import Embedding
+from llmserve.engine.linear import bind_linear, head_format
 from llmserve.engine.weight_file import WeightFile
-from llmserve.engine.calibration import X
 
 
 class Chunk(NamedTuple):
@@ -58,11 +58,11 @@ class Model:
         self.shape = shape = self._architecture.shape
         wide = kv_cache == "int16"
         record_bytes = kv_record_bytes(shape.head_dim, wide)
-        caches = _untouched(shape.layers, kv_blocks, shape.kv_heads, record_bytes)
-        self._layers = [self._layer(index, cache, wide) for index, cache in enumerate(caches)]
-        self._embedding = file["embedding"]
-        head_weights = "bf16" if file.about["weights"] == "bf16" or "exacthead" in X else "int8"
-        self._head = self._matrix("head", shape.vocab, normalised=True, weights=head_weights)
+        self.kv_cache = _untouched(shape.layers, kv_blocks, shape.kv_heads, record_bytes)
+        self._layers = [self._layer(index, wide) for index in range(shape.layers)]
+        self._embedding = Embedding(file, shape.hidden)
+        head_weights, eps = head_format(file.about["weights"]), self._architecture.norm_eps
+        self._head = bind_linear(file, "head", head_weights, shape.vocab, eps)
 
         self._x = _Buffer(step_tokens, shape.hidden)
         self._qkv = _Buffer(step_tokens, shape.q_width + 2 * shape.kv_width)
@@ -85,10 +85,15 @@ class Model:
             self._architecture.rope.turns(positions),
         )
         count = len(tokens)
-        self._x.array[:count] = from_bfloat16(self._embedding[tokens])
+        self._x.array[:count] = self._embedding.rows(tokens)
 
         linear, attend = self._team.linear, self._team.attention
-        x, qkv, attended, inner = self._x.rows, self._qkv.rows, self._attended.rows, self._inner.rows
+        x, qkv, attended, inner = (
+            self._x.rows,
+            self._qkv.rows,
+            self._attended.rows,
+            self._inner.rows,
+        )
         for layer in self._layers:
             linear(layer.qkv, x, qkv, count)
             attend(layer.attention, batch, qkv, attended)
@@ -106,42 +111,24 @@ class Model:
         self._team.linear(self._head, Rows(states), self._logits.rows, len(states))
         return self._logits.array[: len(states)]
 
-    def _layer(self, index: int, cache: Bytes, wide: bool) -> _Layer:
+    def _layer(self, index: int, wide: bool) -> _Layer:
         shape, file = self.shape, self._file
+        weights, eps = file.about["weights"], self._architecture.norm_eps
         return _Layer(
-            self._matrix(f"{index}.qkv", shape.q_width + 2 * shape.kv_width, normalised=True),
+            bind_linear(file, f"{index}.qkv", weights, shape.q_width + 2 * shape.kv_width, eps),
             Attention(
-                cache,
+                self.kv_cache[index],
                 shape.heads,
                 wide,
                 file[f"{index}.key_scale"],
-                file[f"{index}.key_shift"],
                 self._architecture.layer_has_rope[index],
                 file.get(f"{index}.q_norm"),
                 file.get(f"{index}.k_norm"),
-                self._architecture.norm_eps,
+                eps,
             ),
-            self._matrix(f"{index}.out", shape.hidden),
-            self._matrix(f"{index}.gate_up", shape.intermediate, normalised=True, gated=True),
-            self._matrix(f"{index}.down", shape.hidden),
-        )
-
-    def _matrix(
-        self, name: str, outputs: int, normalised: bool = False, gated: bool = False, weights: str = ""
-    ) -> Matrix:
-        file = self._file
-        weights = weights or file.about["weights"]
-        return Matrix(
-            weights,
-            file[f"{name}.weights"],
-            outputs,
-            file[f"{name}.row_scale"],
-            file[f"{name}.bias"],
-            file[f"{name}.input_scale"],
-            file[f"{name}.input_shift"],
-            rotation_block(len(file[f"{name}.input_scale"]), weights),
-            self._architecture.norm_eps if normalised else None,
-            gated,
+            bind_linear(file, f"{index}.out", weights, shape.hidden),
+            bind_linear(file, f"{index}.gate_up", weights, shape.intermediate, eps, gated=True),
+            bind_linear(file, f"{index}.down", weights, shape.hidden),
         )
 
 

@@ -1,4 +1,4 @@
-"""Rotates and rounds rows of weights, and lays them out in the kernels' panels."""
+"""Balances, rotates and rounds rows of weights, and lays them out in the kernels' panels."""
 
 from functools import cache
 
@@ -15,6 +15,24 @@ _NEAREST_CODE = np.searchsorted(
 ).astype(np.uint8)
 _LEVELS_SIGMA = 18.3  # the spread of the Gaussian that the levels suit
 _TINY = np.float32(1e-30)
+# No channel counts as smaller than this share of the typical one: other text may use it more.
+_SMALLEST_SHARE = 0.25
+
+
+def balancing_scale(sizes: Floats, partner_sizes: Floats) -> Floats:
+    """What to multiply one side of a dot product by, and divide the other by, for each channel.
+
+    After a rotation, the rounding error grows with the product of the two sides' norms, which is
+    least when each channel is as large on both. The signs are fixed but look random: without them
+    the rotation would gather whatever the channels have in common in one place.
+    """
+    scale = np.sqrt(_floored(partner_sizes) / _floored(sizes))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), scale.shape)
+    return signs * scale / scale.mean()
+
+
+def _floored(sizes: Floats) -> Floats:
+    return np.hypot(sizes, np.float32(_SMALLEST_SHARE * np.median(sizes) + 1e-12))
 
 
 def rotation_block(inputs: int, weights: str) -> int:

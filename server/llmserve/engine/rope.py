@@ -82,5 +82,7 @@ def _yarn_gain(settings: Mapping[str, Any]) -> float:
         return float(settings["attention_factor"])
     stretch = 0.1 * math.log(max(settings["factor"], 1))
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return float((1 + stretch * settings["mscale"]) / (1 + stretch * settings["mscale_all_dim"]))
+        return float(
+            (1 + stretch * settings["mscale"]) / (1 + stretch * settings["mscale_all_dim"])
+        )
     return 1 + stretch

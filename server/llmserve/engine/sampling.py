@@ -68,7 +68,9 @@ def _penalise(logits: Floats, prediction: Prediction) -> None:
     seen = np.concatenate((prediction.sequence.tokens, np.array(prediction.guesses, np.intp)))
     if how.repetition_penalty != 1:
         before = logits[seen].astype(np.float64)
-        after = np.where(before > 0, before / how.repetition_penalty, before * how.repetition_penalty)
+        after = np.where(
+            before > 0, before / how.repetition_penalty, before * how.repetition_penalty
+        )
         logits[seen] = after.clip(-1e30, 1e30)
     generated = seen[len(request.prompt) :]
     logits[generated] -= how.presence_penalty  # indexing applies it once, however often one occurs

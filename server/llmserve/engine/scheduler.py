@@ -22,7 +22,12 @@ class Work:
 
 class Scheduler:
     def __init__(
-        self, kv_blocks: int, max_batch: int, step_tokens: int, prefix_cache: bool, speculation: bool
+        self,
+        kv_blocks: int,
+        max_batch: int,
+        step_tokens: int,
+        prefix_cache: bool,
+        speculation: bool,
     ) -> None:
         self.pool = BlockPool(kv_blocks)
         self.waiting: deque[Sequence] = deque()

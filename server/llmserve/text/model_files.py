@@ -7,6 +7,10 @@ from typing import Any
 from llmserve_planner.errors import LlmserveError
 
 
+class NotUnicode(LlmserveError):
+    pass
+
+
 def read_text(path: Path) -> str:
     """The file's text, in any of the Unicode encodings that editors save."""
     try:
@@ -15,7 +19,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise LlmserveError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        raise LlmserveError(f"{path} is not Unicode text. Save it as UTF-8.") from error
+        raise NotUnicode(f"{path} is not Unicode text. Save it as UTF-8.") from error
 
 
 def read_settings(path: Path) -> dict[str, Any]:

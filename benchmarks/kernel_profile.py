@@ -1,0 +1,137 @@
+"""Where a step's time goes, kernel by kernel, beside this machine's limits."""
+
+import argparse
+import itertools
+import os
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, cast
+
+from benchmarks import command_line
+from llmserve._kernels import BLOCK_TOKENS, Team, int8_peak, kv_record_bytes, read_bandwidth
+from llmserve.engine.model import Chunk, Model
+from llmserve.engine.weight_cache import ensure_converted
+from llmserve.engine.weight_file import WeightFile
+from llmserve.hub import fetch_model
+
+LAYER_KERNELS = ("qkv", "attention", "out", "gate_up", "down")
+DEFAULT_STEPS = ["1x1@128", "16x1@192", "1x512@0", "1x1@4096", "1x256@3840"]
+
+
+class TimedTeam:
+    """Stands between a model and its team, and notes how long each call takes."""
+
+    def __init__(self, team: Team) -> None:
+        self.calls_s: list[float] = []
+        self.linear, self.attention = self._timed(team.linear), self._timed(team.attention)
+
+    def _timed(self, kernel: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: Any, **options: Any) -> None:
+            start_s = time.perf_counter()
+            kernel(*arguments, **options)
+            self.calls_s.append(time.perf_counter() - start_s)
+
+        return call
+
+
+def step(text: str) -> tuple[int, int, int]:
+    sequences, tokens, context = map(int, text.replace("x", "@").split("@"))
+    if min(sequences, tokens) < 1 or context < 0:
+        raise ValueError(text)
+    return sequences, tokens, context
+
+
+def time_step(model: Model, team: TimedTeam, chunks: list[Chunk]) -> dict[str, float]:
+    team.calls_s.clear()
+    start_s = time.perf_counter()
+    model.logits(model.forward(chunks))
+    total_s = time.perf_counter() - start_s
+    times_s = defaultdict[str, float](float)
+    for name, call_s in zip(itertools.cycle(LAYER_KERNELS), team.calls_s[:-1]):
+        times_s[name] += call_s
+    return times_s | {
+        "head": team.calls_s[-1],
+        "python": total_s - sum(team.calls_s),
+        "all": total_s,
+    }
+
+
+def work_done(
+    model: Model, file: WeightFile, kv_cache: str, sequences: int, tokens: int, context: int
+) -> dict[str, tuple[float, float]]:
+    """The bytes that each kernel must read, and its multiply-adds."""
+    shape = model.shape
+    work = {}
+    names = [name for name in LAYER_KERNELS if name != "attention"]
+    for name, (outputs, inputs) in zip(names, shape.layer_matrices(), strict=True):
+        # After the last layer's attention, only each sequence's last token goes on.
+        rows = sequences * (tokens * (shape.layers - 1) + (tokens if name == "qkv" else 1))
+        work[name] = (shape.layers * file[f"0.{name}.weights"].nbytes, rows * outputs * inputs)
+    work["head"] = (file["head.weights"].nbytes, sequences * shape.head_parameters)
+    head_bytes = kv_record_bytes(shape.head_dim, kv_cache == "int16") // BLOCK_TOKENS
+    pairs = sequences * tokens * (2 * context + tokens + 1) // 2
+    work["attention"] = (
+        shape.layers * shape.kv_heads * head_bytes * sequences * (context + tokens),
+        shape.layers * 2 * shape.q_width * pairs,
+    )
+    read, multiplied = map(sum, zip(*work.values(), strict=True))
+    return {**work, "python": (0, 0), "all": (read, multiplied)}
+
+
+def profile(options: argparse.Namespace, sequences: int, tokens: int, context: int) -> None:
+    cpus = options.cpus
+    file = WeightFile(ensure_converted(fetch_model(options.model), options.weights))
+    kv_cache = "int16" if options.weights == "bf16" else "int8"
+    team, blocks = TimedTeam(Team(cpus)), -(-(context + tokens) // BLOCK_TOKENS)
+    model = Model(
+        file, cast(Team, team), kv_cache, sequences * blocks, sequences * tokens, sequences
+    )
+    model.kv_cache.fill(0x3C)  # ordinary numbers; pages never written would all be one cached page
+    chunks = [
+        Chunk(range(100, 100 + tokens), context, range(index * blocks, (index + 1) * blocks), 1)
+        for index in range(sequences)
+    ]
+    model.logits(model.forward([Chunk([0], 0, [0], 1)]))  # maps the weights
+    bandwidth, peak = read_bandwidth(cpus), int8_peak(cpus)
+    runs, deadline_s = list[dict[str, float]](), time.monotonic() + options.seconds
+    while not runs or time.monotonic() < deadline_s:
+        runs.append(time_step(model, team, chunks))
+
+    print(
+        f"\n{sequences} x {tokens} tokens after {context}, median of {len(runs)}; "
+        f"limits {bandwidth / 1e9:.1f} GB/s and {peak / 1e9:.0f} GMAC/s"
+    )
+    print("kernel            ms   of step   of bandwidth   of int8 peak")
+    work = work_done(model, file, kv_cache, sequences, tokens, context)
+    times_s = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+    for name, time_s in times_s.items():
+        read, multiplied = work[name]
+        print(
+            f"{name:10}{time_s * 1e3:10.2f}{time_s / times_s['all']:10.1%}"
+            f"{read / time_s / bandwidth:15.0%}{multiplied / time_s / peak:15.0%}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--weights", choices=("int8", "int4", "bf16"), default="int8")
+    parser.add_argument("--cpus", type=int, nargs="+", default=sorted(os.sched_getaffinity(0)))
+    parser.add_argument("--seconds", type=float, default=3, help="spent on each kind of step")
+    parser.add_argument(
+        "--steps",
+        type=step,
+        nargs="+",
+        default=[step(text) for text in DEFAULT_STEPS],
+        help=f"SEQUENCESxTOKENS@CONTEXT (default: {' '.join(DEFAULT_STEPS)})",
+    )
+    options = parser.parse_args()
+    os.sched_setaffinity(0, options.cpus[:1])
+    for kind in options.steps:
+        profile(options, *kind)
+
+
+if __name__ == "__main__":
+    command_line.run(main)

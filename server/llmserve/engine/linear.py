@@ -1,0 +1,76 @@
+"""How a linear layer is stored in the weight file, and bound to the kernels again."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from llmserve._kernels import PANEL, Matrix
+from llmserve.engine.arrays import Bytes, Floats
+from llmserve.engine.packing import balancing_scale, pack, rotation_block
+from llmserve.engine.weight_file import WeightFile, WeightWriter
+
+Chunks = Callable[[], Iterator[Floats]]  # reads a matrix's rows, in whole panels but for the last
+
+
+def head_format(weights: str) -> str:
+    """Errors in the head go straight to the logits, so it never drops below eight bits."""
+    return "int8" if weights == "int4" else weights
+
+
+def write_linear(
+    writer: WeightWriter,
+    name: str,
+    weights: str,
+    chunks: Chunks,
+    bias: Floats,
+    samples: Floats,
+    norm: Floats | None = None,
+) -> Floats:
+    """Store y = W x + bias, where x is normalised and then multiplied by `norm`, if there is one.
+
+    `samples` are typical values of x. Their mean goes into the bias, where nothing rounds it.
+    Returns the factor that W's columns were divided by.
+    """
+    shift, scale = np.zeros_like(samples[0]), np.ones_like(samples[0])
+    if weights != "bf16":
+        shift = samples.mean(axis=0)
+        column_norms = np.sqrt(sum(np.einsum("ij,ij->j", chunk, chunk) for chunk in chunks()))
+        scale = balancing_scale(samples.std(axis=0), column_norms)
+    row_scales, shifted = [], []
+
+    def panels() -> Iterator[Bytes]:
+        for chunk in chunks():
+            packed, row_scale = pack(chunk / scale, weights)
+            row_scales.append(row_scale)
+            shifted.append(chunk @ shift)
+            yield packed
+
+    writer.write_parts(f"{name}.weights", panels())
+    writer.write_parts(f"{name}.row_scale", row_scales)
+    writer.write(f"{name}.bias", np.pad(bias + np.concatenate(shifted), (0, -len(bias) % PANEL)))
+    writer.write(f"{name}.input_scale", scale if norm is None else scale * norm)
+    writer.write(f"{name}.input_shift", scale * shift)
+    return scale
+
+
+def bind_linear(
+    file: WeightFile,
+    name: str,
+    weights: str,
+    outputs: int,
+    norm_eps: float | None = None,
+    gated: bool = False,
+) -> Matrix:
+    input_scale = file[f"{name}.input_scale"]
+    return Matrix(
+        weights,
+        file[f"{name}.weights"],
+        outputs,
+        file[f"{name}.row_scale"],
+        file[f"{name}.bias"],
+        input_scale,
+        file[f"{name}.input_shift"],
+        rotation_block(len(input_scale), weights),
+        norm_eps,
+        gated,
+    )

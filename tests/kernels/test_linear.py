@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+
+from llmserve._kernels import LANE_NORM, PANEL, Matrix, Rows
+from llmserve.engine.arrays import from_bfloat16, round_up, to_bfloat16
+from llmserve.engine.packing import pack, rotation_block, round_int8, unpack_int8
+
+# Relative error of a product of Gaussians: what rounding both sides must cost, and a little more.
+TOLERANCE = {"int8": 0.015, "int4": 0.12, "bf16": 0.003}
+FORMATS = list(TOLERANCE)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def matrix_of(w, weights, /, **changes):
+    panels, row_scale = pack(w, weights)
+    arguments = {
+        "format": weights,
+        "weights": panels,
+        "outputs": len(w),
+        "row_scale": row_scale,
+        "bias": np.zeros_like(row_scale),
+        "input_scale": np.ones(w.shape[1], np.float32),
+        "input_shift": np.zeros(w.shape[1], np.float32),
+        "rotation": rotation_block(w.shape[1], weights),
+    }
+    return Matrix(**arguments | changes)
+
+
+def apply(team, matrix, x, outputs):
+    out = np.full((len(x) + 1, outputs), np.nan, np.float32)
+    team.linear(matrix, Rows(x), Rows(out), len(x))
+    assert np.isnan(out[-1]).all()
+    return out[:-1]
+
+
+def error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"),
+    [(1, 640, 576), (2, 320, 32), (3, 131, 77), (4, 192, 1056), (5, 64, 2304), (113, 70, 960)],
+)
+def test_matches_numpy(team, weights, tokens, outputs, inputs):
+    w, x = normal(0, outputs, inputs), normal(1, tokens, inputs)
+    assert error(apply(team, matrix_of(w, weights), x, outputs), x @ w.T) < TOLERANCE[weights]
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+def test_norm_scale_shift_bias_and_add(team, weights):
+    w, x, before = normal(0, 100, 200), 30 * normal(1, 7, 200), normal(2, 7, 100)
+    scale, shift, bias = normal(3, 200), normal(4, 200), normal(5, 128)
+    matrix = matrix_of(w, weights, input_scale=scale, input_shift=shift, bias=bias, norm_eps=90.0)
+    out = before.copy()
+    team.linear(matrix, Rows(x), Rows(out), 7, add=True)
+    inputs = x / np.sqrt((x * x).mean(1, keepdims=True) + 90) * scale - shift
+    assert error(out, before + inputs @ w.T + bias[:100]) < TOLERANCE[weights]
+
+
+def test_gated(team):
+    w = from_bfloat16(to_bfloat16(normal(0, 128, 96)))
+    x = normal(1, 9, 96) * np.logspace(-2, 2, 9, dtype=np.float32)[:, None]
+    y = (x.astype(np.float64) @ w.T).reshape(9, 2, 2, 32)
+    expected = (y[:, :, 0] * (1 + np.tanh(y[:, :, 0] / 2)) / 2 * y[:, :, 1]).reshape(9, 64)
+    got = apply(team, matrix_of(w, "bf16", outputs=50, gated=True), x, 50)
+    assert max(map(error, got, expected[:, :50])) < 1e-5
+
+
+def test_extreme_values_neither_saturate_nor_wrap(team):
+    """Unrotated, so that inputs can line up with the weights as badly as Cauchy-Schwarz allows."""
+    rng = np.random.default_rng(0)
+    patterns = [np.ones(32), np.tile([1, -1], 16), np.tile([1, 1, 0, 0], 8), np.eye(32)[5]]
+    patterns += [np.arange(32) < count for count in (2, 3, 6, 10)]
+    patterns += [rng.choice([-1, 1], 32) * (rng.random(32) < 0.05 + i / 24) for i in range(24)]
+    w = np.tile(np.array(patterns + [-1.0 * p for p in patterns], np.float32), 72)
+    codes, row_scale = round_int8(w)
+    panels = codes.reshape(PANEL, -1, 4).transpose(1, 0, 2).reshape(1, -1)
+    matrix = matrix_of(w, "int8", weights=panels, row_scale=row_scale, rotation=1)
+    rounded = (codes - 128.0) * row_scale[:, None]
+    worst = np.abs(w) @ np.abs(w).T
+    assert (np.abs(apply(team, matrix, w, PANEL) - w @ rounded.T) <= 0.015 * worst).all()
+
+
+def test_rounded_weights_keep_the_bound_that_avx2_relies_on():
+    rows = np.concatenate([normal(0, 500, 256), np.sign(normal(1, 500, 256)), np.zeros((1, 256))])
+    steps = round_int8(rows.astype(np.float32))[0] - 128.0
+    assert np.abs(steps).max() == 127
+    assert np.sqrt((steps.reshape(-1, 8, 2, 2) ** 2).sum(axis=(1, 3))).max() <= LANE_NORM
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+def test_zeros_give_zeros(team, weights):
+    w, x = normal(0, 64, 64), normal(1, 2, 64)
+    w[3], x[1] = 0, 0
+    got = apply(team, matrix_of(w, weights), x, 64)
+    assert np.abs(got[1]).max() == 0
+    assert abs(got[0, 3]) < 1e-20
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+def test_a_token_does_not_depend_on_company_or_threads(team, other_teams, weights):
+    w, x = normal(0, 130, 1100), normal(1, 601, 1100)
+    matrix = matrix_of(w, weights, norm_eps=1e-5)
+    together = apply(team, matrix, x, 130)
+    for other in other_teams:
+        for first, count in [(0, 200), *((11 * count, count) for count in range(1, 9)), (600, 1)]:
+            part = slice(first, first + count)
+            np.testing.assert_array_equal(apply(other, matrix, x[part], 130), together[part])
+
+
+def test_rows_can_be_read_back():
+    w = normal(0, 130, 100)
+    recovered = unpack_int8(*pack(w, "int8"), [129, 0, 64])
+    assert recovered.shape == (3, round_up(100, 32))
+    assert error(recovered[:, :100], w[[129, 0, 64]]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"format": "int3"}, "format"),
+        ({"format": "bf16"}, "weights must be"),
+        ({"outputs": 65}, "weights must be"),
+        ({"outputs": 0}, "outputs"),
+        ({"bias": np.zeros(63, np.float32)}, "bias"),
+        ({"input_shift": np.zeros(95, np.float32)}, "input_shift"),
+        ({"rotation": 64}, "rotation"),
+        ({"rotation": 0}, "rotation"),
+        ({"norm_eps": -1.0}, "norm_eps"),
+    ],
+)
+def test_a_wrong_matrix_is_refused(changes, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        matrix_of(normal(0, 64, 96), "int8", **changes)
+
+
+@pytest.mark.parametrize(
+    ("x", "out", "tokens"),
+    [((2, 95), (2, 64), 2), ((2, 96), (2, 63), 2), ((3, 96), (2, 64), 3), ((2, 96), (2, 64), -1)],
+)
+def test_wrong_rows_are_refused(team, x, out, tokens):
+    matrix = matrix_of(normal(0, 64, 96), "int8")
+    with pytest.raises(ValueError, match="rows"):
+        team.linear(matrix, Rows(normal(0, *x)), Rows(normal(0, *out)), tokens)
+
+
+@pytest.mark.parametrize("array", [np.zeros((2, 4)), normal(0, 4, 4)[:, ::2], normal(0, 4)])
+def test_rows_are_never_copied_to_fit(array):
+    with pytest.raises(TypeError):
+        Rows(array)
