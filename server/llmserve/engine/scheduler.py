@@ -61,7 +61,7 @@ class Scheduler:
         return Load(len(self.running), len(self.waiting), sum(prefills), usage, self._preemptions)
 
     def _make_room_for_decodes(self) -> None:
-        """When blocks run out, the youngest request gives its own up and is computed again later."""
+        """When blocks run out, the youngest request gives its own up, to be computed again."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
