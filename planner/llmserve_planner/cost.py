@@ -84,9 +84,11 @@ def _traffic(machine: Machine, place: Placement, hardware: HardwareProfile) -> d
 def _capacity_gb_s(machine: Machine, path: _Path, hardware: HardwareProfile) -> float:
     kind, which = path
     if kind == "CCD link":
-        # A virtual machine may show many CCDs as one L3.
-        cores = sum(_link(core, hardware) == which for core in machine.cores)
-        return (hardware.link_gb_s or 0) * math.ceil(cores / hardware.link_cores)
+        # A virtual machine may show all of a socket's CCDs as one L3.
+        cores = [core for core in machine.cores if _link(core, hardware) == which]
+        whole_socket = len(cores) == sum(core.socket == cores[0].socket for core in machine.cores)
+        links = math.ceil(len(cores) / hardware.link_cores) if whole_socket else 1
+        return (hardware.link_gb_s or 0) * links
     if kind == "socket link":
         return hardware.socket_gb_s * hardware.remote_share
     nodes_on = Counter(socket for sockets in machine.node_sockets.values() for socket in sockets)

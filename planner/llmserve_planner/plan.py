@@ -37,7 +37,7 @@ class Workload(_Section):
 
     prompt_tokens: Count = 128
     output_tokens: Count = 128
-    rate_per_s: float | None = Field(default=None, gt=0)  # None: every batch slot is kept full
+    rate_per_s: float | None = Field(default=None, gt=1e-9)  # None: every batch slot is kept full
 
 
 class Targets(_Section):

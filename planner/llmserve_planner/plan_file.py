@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class _Loader(yaml.SafeLoader):
 
 # The schema types these. YAML 1.1 would read 010 as eight, 1:30 as ninety and `on` as a count.
 for _tag in ("int", "float", "bool", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -112,8 +113,10 @@ def read_plan(path: Path) -> Plan:
     except ValidationError as error:
         problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
         raise LlmserveError(f"Correct {path}, or run `llmserve plan` again:{problems}") from error
-    folder = path.parent / Path(plan.model).expanduser()
-    return plan.model_copy(update={"model": str(folder.absolute())}) if folder.is_dir() else plan
+    with suppress(OSError):  # a name that cannot be a path is reported when the model is fetched
+        if (folder := path.parent / plan.model).is_dir():
+            return plan.model_copy(update={"model": str(folder.resolve())})
+    return plan
 
 
 def _load_yaml(path: Path) -> object:

@@ -58,6 +58,12 @@ class Problem:
     def solvable(self) -> bool:
         return self._acceptable(self.fit[1])
 
+    @property
+    def capacity_per_s(self) -> float:
+        """The most requests a second that any layout serves."""
+        sizing, options = self.fit
+        return max(one.capacity_tokens_per_s for one in options) / sizing.workload.output_tokens
+
     def changed(self, **flags: Any) -> "Problem":
         request = replace(self.request, **flags)
         same_weights = request.weight_format == self.request.weight_format
@@ -79,7 +85,10 @@ class Problem:
             return self._memory_obstacle(sizing)
         given, best = given_targets(self.request), best_possible(options, Bounds())
         if best == Bounds():
-            return f"No layout keeps up with {self.request.rate_per_s:g} requests a second."
+            return (
+                f"No layout keeps up with {self.request.rate_per_s:g} requests a second: the best "
+                f"is saturated at {self.capacity_per_s:.3g} ({self.profile.basis})."
+            )
         misses = [
             f"the lowest {name} is {format_seconds(best_s)}, against {format_seconds(target_s)}"
             for name, best_s, target_s in zip(

@@ -5,8 +5,10 @@ chunks beside the others' decodes. Each step that carries a chunk slows every st
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 from llmserve_planner.cost import StepCost
 from llmserve_planner.plan import Workload
@@ -90,7 +92,9 @@ def closed_loop(cost: StepCost, workload: Workload, batch: int, step_tokens: int
     busy = min(1.0, others * service / cycle)
 
     def ttft_s(quantile: float) -> float:
-        ahead = min(others, (backlog + _wait_s(busy, wait - backlog, quantile)) / service)
+        # With a fixed number of clients the queue has no long tail: a wait is spread evenly.
+        spread = 2 * (wait - backlog) * max(0.0, busy + quantile - 1) / max(busy, 1e-9) ** 2
+        ahead = min(others, (backlog + spread) / service)
         # Prompts that fit the same step do not queue, but each makes that step longer.
         company = slowed * (service < 1) if quantile > 1 - slowed else 0
         return own_s + max(ahead, company) * steps.prefill_s(beside)
@@ -105,35 +109,60 @@ def open_loop(
     """Poisson arrivals, `rate_per_s` for each of `peers` instances, sent to the first free one."""
     full = closed_loop(cost, workload, batch, step_tokens)
     output_tokens_per_s = rate_per_s * workload.output_tokens
-    utilisation = output_tokens_per_s / full.output_tokens_per_s
-    if utilisation > _MAX_UTILISATION:
+    if output_tokens_per_s > _MAX_UTILISATION * full.output_tokens_per_s:
         return replace(full, overloaded=True)
 
+    # The number of requests in the instance is a birth-death chain: with n of them, it finishes
+    # requests as fast as it would for n busy clients.
+    paces = _paces(cost, workload, batch, step_tokens)
+    ratios = (rate_per_s * cycle_s / n for n, (cycle_s, _) in enumerate(paces, 1))
+    logs = list(accumulate(map(math.log, ratios), initial=0.0))
+    peak = max(logs)
+    weights = [math.exp(value - peak) for value in logs]
+    spare_per_s = (full.output_tokens_per_s - output_tokens_per_s) / workload.output_tokens
+    weights[-1] *= 1 + rate_per_s / spare_per_s  # a full batch, with a queue of any length
+    cumulative = list(accumulate(weights))
+
+    def others(quantile: float) -> int:
+        """How many requests an arrival runs beside."""
+        return min(batch - 1, bisect_left(cumulative, quantile * cumulative[-1]))
+
     steps = _Steps(cost, workload, batch, step_tokens)
-    beside = 0.0  # the other requests in decode; by Little's law it grows with the step time
-    for _ in range(200):
-        mixed_s, decode_s = steps.mixed_s(beside), steps.decode_s(beside + 1)
-        own_s = steps.prefills * mixed_s
-        prefilling = min(_MAX_UTILISATION, rate_per_s * own_s)
-        interrupted = prefilling * (batch - 1) / batch
-        tpot_s = 1 / (interrupted / max(mixed_s, decode_s) + (1 - interrupted) / decode_s)
-        previous, beside = beside, min(batch - 1, rate_per_s * steps.decodes * tpot_s)
-        if abs(beside - previous) <= 0.002 * beside:
-            break
-    tpot_s = min(tpot_s, full.tpot_s)
-    held_s = own_s + steps.decodes * tpot_s
-    slots_used = min(_MAX_UTILISATION, rate_per_s * held_s / batch)
-    queues = [_queue(prefilling, own_s, peers), _queue(slots_used, held_s, peers * batch)]
-    step_under_way_s = decode_s * (1 - math.exp(-beside))
+    # Sakasegawa's approximation of how much less often a pool of servers is all busy than one is.
+    pooling = math.sqrt(2 * (peers + 1)) - 1
+    no_slot = (weights[-1] / cumulative[-1]) ** pooling
+    slot_wait_s = no_slot / (2 * peers * spare_per_s)
 
     def ttft_s(quantile: float) -> float:
-        waits = [_wait_s(chance, mean_s, quantile) for chance, mean_s in queues]
-        return own_s + quantile * step_under_way_s + max(waits)
+        # The queues add up: a burst that fills the batch also makes every prefill slower.
+        beside = others(quantile)
+        step_under_way_s = quantile * steps.decode_s(beside) if beside else 0
+        prefill_s = steps.prefills * steps.mixed_s(beside)
+        busy = min(_MAX_UTILISATION, rate_per_s * prefill_s) * (batch - 1) / batch
+        prefill_wait_s = busy**pooling * prefill_s / (2 * peers * (1 - busy))  # M/D/c
+        wait_s = _wait_s(no_slot, slot_wait_s, quantile)
+        wait_s += _wait_s(busy**pooling, prefill_wait_s, quantile)
+        return step_under_way_s + wait_s + prefill_s
 
-    return Service(ttft_s(0.5), ttft_s(0.95), tpot_s, output_tokens_per_s)
+    return Service(ttft_s(0.5), ttft_s(0.95), paces[others(0.5)][1], output_tokens_per_s)
 
 
-def _queue(utilisation: float, service_s: float, servers: int) -> tuple[float, float]:
-    """The chance of waiting in M/D/c, and the mean wait, by Sakasegawa's approximation."""
-    chance = utilisation ** (math.sqrt(2 * (servers + 1)) - 1)
-    return chance, chance * service_s / (2 * servers * (1 - utilisation))
+def _paces(
+    cost: StepCost, workload: Workload, batch: int, step_tokens: int
+) -> list[tuple[float, float]]:
+    """A request's whole time and its time per token, for 1 to `batch` busy clients."""
+
+    def pace(clients: int) -> tuple[float, float]:
+        service = closed_loop(cost, workload, clients, step_tokens)
+        return clients * workload.output_tokens / service.output_tokens_per_s, service.tpot_s
+
+    # Both are nearly linear, so they are interpolated between powers of two.
+    knots = [*(2**power for power in range((batch - 1).bit_length())), batch]
+    paces = [pace(1)]
+    for low, high in pairwise(knots):
+        (cycle_s, tpot_s), (next_cycle_s, next_tpot_s) = paces[-1], pace(high)
+        paces += [
+            (cycle_s + part * (next_cycle_s - cycle_s), tpot_s + part * (next_tpot_s - tpot_s))
+            for part in (step / (high - low) for step in range(1, high - low + 1))
+        ]
+    return paces

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from llmserve_planner.catalog import known_models
@@ -52,14 +53,14 @@ def _flag(field: str, value: Any) -> str:
 
 def find_remedies(problem: Problem) -> list[Remedy]:
     """Changes to one flag if any will do; otherwise the least drastic change to several."""
-    remedies = []
+    remedies: list[Remedy] = []
     for ladder in _ladders(problem):
         if changes := _first_that_plans(problem, ladder):
             remedies.append(Remedy(changes))
         if len(remedies) == _MOST_REMEDIES:
             break
     drastic = (Remedy(one) for one in _drastic(problem) if _plans(problem, one))
-    return remedies or [remedy for remedy in [next(drastic, None)] if remedy]
+    return remedies or list(islice(drastic, 1))
 
 
 def _plans(problem: Problem, changes: Changes) -> bool:
@@ -75,9 +76,11 @@ def _plans(problem: Problem, changes: Changes) -> bool:
 
 def _first_that_plans(problem: Problem, ladder: Sequence[Changes]) -> Changes | None:
     """Each rung asks for less than the one before."""
-    if not ladder or not _plans(problem, ladder[-1]):
+    if ladder and _plans(problem, ladder[0]):
+        return ladder[0]
+    if len(ladder) < 2 or not _plans(problem, ladder[-1]):
         return None
-    rung = bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda one: _plans(problem, one))
+    rung = bisect_left(ladder, True, 1, len(ladder) - 1, key=lambda one: _plans(problem, one))
     return ladder[rung]
 
 
@@ -86,7 +89,8 @@ def _ladders(problem: Problem) -> Iterator[Sequence[Changes]]:
     if options:
         yield from _looser_targets(problem)
     if options and request.rate_per_s:
-        rates = [rate for rate in reversed(_ROUND_FIGURES) if rate < request.rate_per_s]
+        most = min(request.rate_per_s, problem.capacity_per_s)
+        rates = [rate for rate in reversed(_ROUND_FIGURES) if most / 100 < rate < most]
         yield [{"rate_per_s": rate} for rate in rates]
     least_tokens = sizing.workload.prompt_tokens + sizing.workload.output_tokens
     floors = {"max_context": least_tokens, "kv_tokens": request.max_context or least_tokens}

@@ -67,6 +67,14 @@ class Option:
     layout: Layout
     roles: list[Role]  # one for each instance
 
+    @property
+    def capacity_tokens_per_s(self) -> float:
+        """With no regard for latency."""
+        return sum(
+            count * max(setting.saturated.output_tokens_per_s for setting in role.settings)
+            for role, count in Counter(self.roles).items()
+        )
+
     def meets(self, bounds: Bounds) -> bool:
         return all(
             any(not setting.missed(bounds) for setting in role.settings) for role in set(self.roles)

@@ -25,6 +25,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+_TIMEOUT_S = 30
 _USE_ORIGINAL = "Use the model's original repository, with config.json and safetensors weights."
 
 
@@ -39,10 +40,15 @@ def local_path(model: str) -> Path | None:
     """The absolute path of a model given as a folder or a config file; None for a hub id."""
     if model.lower().endswith(".gguf"):
         raise LlmserveError(f"{model} is a GGUF file, which no back end reads. {_USE_ORIGINAL}")
-    path = Path(model).expanduser()
-    if model and path.exists():
-        # Not resolved: in a hub snapshot, config.json is a link to a blob in another folder.
-        return path.parent.resolve() if path.name == _CONFIG else path.absolute()
+    try:
+        path = Path(model).expanduser()
+        if model and path.exists():
+            # A file is not resolved: in a hub snapshot, it is a link to a blob in another folder.
+            if path.name == _CONFIG or path.suffix == ".safetensors":
+                return path.parent.resolve()
+            return path.resolve() if path.is_dir() else path.absolute()
+    except (OSError, RuntimeError) as error:
+        raise LlmserveError(f"Cannot look at {model} ({error}). Check the path.") from error
     if model.startswith(("/", ".", "~")) or model.endswith(".json"):
         raise LlmserveError(f"{model} does not exist. Give a model's folder or its hub id.")
     return None
@@ -61,6 +67,8 @@ def fetch_config(model: str) -> dict[str, Any]:
             kind = "GGUF files, which no back end reads" if any(path.glob("*.gguf")) else None
             raise LlmserveError(f"{model} has {kind or f'no {_CONFIG}'}. {_USE_ORIGINAL}")
         path /= _CONFIG
+    elif path.suffix in (".bin", ".pt", ".pth"):
+        raise LlmserveError(f"{model} is a pickle, which is never read. {_USE_ORIGINAL}")
     return _read_json(path)
 
 
@@ -77,7 +85,7 @@ def fetch_model(model: str) -> Path:
         if folder is None or _missing_files(folder):
             folder = _download(model)
     if missing := _missing_files(folder):
-        raise LlmserveError(f"{model} lacks {', '.join(missing)}. {_remedy(missing)}")
+        raise _lacks(model, missing)
     return folder
 
 
@@ -87,15 +95,17 @@ def local_model(model: str) -> Path | None:
     return folder if folder and folder.is_dir() and not _missing_files(folder) else None
 
 
-def _remedy(missing: list[str]) -> str:
+def _lacks(model: str, missing: list[str]) -> LlmserveError:
     if _WEIGHTS in missing:
-        return (
+        remedy = (
             "Only safetensors weights are read, never pickles (.bin, .pt) or GGUF: use a copy of "
             "the model that has them, or save one with transformers' save_pretrained()."
         )
-    if missing == [_TOKENIZER]:
-        return "Write it with transformers: AutoTokenizer.from_pretrained(...).save_pretrained()."
-    return "The copy is incomplete: download or copy the model again."
+    elif missing == [_TOKENIZER]:
+        remedy = "Write it with transformers: AutoTokenizer.from_pretrained(...).save_pretrained()."
+    else:
+        remedy = "The copy is incomplete: download or copy the model again."
+    return LlmserveError(f"{model} lacks {', '.join(missing)}. {remedy}")
 
 
 def _weight_names(folder: Path) -> list[str]:
@@ -124,15 +134,20 @@ def _cached_folder(model: str) -> Path | None:
 
 
 def _download(model: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import model_info, snapshot_download
 
     with _explained(model):
+        # Asked first: without a network, a snapshot falls back to whatever part is cached.
+        offered = {file.rfilename for file in model_info(model, timeout=_TIMEOUT_S).siblings or ()}
+        needed = {_CONFIG, _TOKENIZER, _INDEX if _INDEX in offered else _WEIGHTS}
+        if missing := sorted(needed - offered):
+            raise _lacks(model, missing)
         # The weights come last, so that having them means having the optional files too.
-        folder = Path(snapshot_download(model, allow_patterns=_SMALL_FILES))
-        if not (folder / _TOKENIZER).exists():
-            return folder
-        shards = [glob.escape(name) for name in _weight_names(folder)]
-        return Path(snapshot_download(model, allow_patterns=_SMALL_FILES + shards))
+        shards = _weight_names(Path(snapshot_download(model, allow_patterns=_SMALL_FILES)))
+        if missing := sorted(set(shards) - offered):
+            raise _lacks(model, missing)
+        patterns = [*_SMALL_FILES, *map(glob.escape, shards)]
+        return Path(snapshot_download(model, allow_patterns=patterns))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -86,7 +87,7 @@ class PlanFlags:
         return [f"--{name.replace('_', '-')}" for name in changed]
 
     def request(self, model: str) -> PlanRequest:
-        if self.rate is not None and not 0 < self.rate < math.inf:
+        if self.rate is not None and not 1e-9 < self.rate < math.inf:
             raise LlmserveError("--rate is in requests a second, and must be above zero.")
         return PlanRequest(
             model=model,
@@ -121,7 +122,7 @@ def _parse(flag: str, text: str | None, parse: Callable[[str], _Value]) -> _Valu
 def find_interpreter(name: str | None) -> str | None:
     if name is None:
         return None
-    found = shutil.which(Path(name).expanduser())
+    found = shutil.which(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on ~typo)
     if found is None:
         raise LlmserveError(
             f"The back end's interpreter, {name}, is not a program. Give the path of a Python, "

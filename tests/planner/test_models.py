@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from llmserve_planner.catalog import find_model
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.machine import Processor
+from llmserve_planner.memory import Footprint
+from llmserve_planner.model_shape import ModelShape
+from llmserve_planner.profiles import estimate_profile
+from llmserve_planner.support import check_support
+
+LLAMA = find_model("llama-3.1-8b").config
+
+
+@pytest.mark.parametrize(
+    ("name", "published", "precision"),
+    [
+        ("SmolLM2-135M", 134_515_008, 0),
+        ("Llama-2-7B", 6_738_415_616, 0),
+        ("Llama-2-70B", 68.98e9, 5e6),
+        ("Llama-3.1-8B", 8.03e9, 5e6),
+        ("Llama-3.1-70B", 70.55e9, 5e6),
+        ("Llama-3.2-1B", 1.23e9, 1e7),  # 1.236, which is published rounded down
+        ("Llama-3.2-3B", 3.21e9, 5e6),
+        ("Mistral-7B-v0.3", 7.25e9, 5e6),
+        ("Qwen2.5-7B", 7.62e9, 5e6),
+        ("Qwen3-8B", 8.2e9, 5e7),
+        ("Qwen3-30B-A3B", 30.53e9, 5e6),
+    ],
+)
+def test_parameter_counts(name, published, precision):
+    assert abs(ModelShape.from_config(find_model(name).config).parameters - published) <= precision
+
+
+def test_known_shapes_equal_the_published_configs(shared):
+    paths = list((shared / "model_configs").glob("*.json"))
+    assert paths
+    for path in paths:
+        config = json.loads(path.read_text())
+        assert ModelShape.from_config(find_model(path.stem).config) == ModelShape.from_config(
+            config
+        )
+        if "num_experts" not in config:
+            check_support(config, "native", "int8", "int8")
+
+
+def test_gpt2_names_its_dimensions_differently():
+    config = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_inner": None}
+    shape = ModelShape.from_config(config | {"vocab_size": 50257, "n_positions": 1024})
+    assert shape.parameters == pytest.approx(124e6, rel=0.01)
+    assert shape.max_positions == 1024
+
+
+@pytest.mark.parametrize("value", [None, 0, -1, "4096", 4096.5, True])
+def test_a_bad_dimension_is_named(value):
+    with pytest.raises(LlmserveError, match="hidden_size"):
+        ModelShape.from_config(LLAMA | {"hidden_size": value})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma2"}, "gemma2.*--backend torch"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 2}, "experts.*--backend torch"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"head_dim": 100}, "head_dim is 100"),
+        ({"model_type": "mistral", "sliding_window": 4096}, "sliding window"),
+        ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": True}, "sliding"),
+    ],
+)
+def test_what_only_torch_can_run(change, message):
+    with pytest.raises(LlmserveError, match=message):
+        check_support(LLAMA | change, "native", "int8", "int8")
+    check_support(LLAMA | change, "torch", "bf16", "int16")
+
+
+def test_sizes_by_format():
+    def footprint(weights, kv_cache="int8"):
+        profile = estimate_profile(Processor(), "native")
+        return Footprint(ModelShape.from_config(LLAMA), profile, weights, kv_cache)
+
+    layers, table = 6.979e9, 128256 * 4096
+    assert footprint("int8").weights_bytes == pytest.approx(layers + 3 * table, rel=0.005)
+    assert footprint("int4").weights_bytes == pytest.approx(layers / 2 + 3 * table, rel=0.005)
+    assert footprint("bf16").weights_bytes == pytest.approx(2 * layers + 4 * table, rel=0.005)
+    assert footprint("int8").kv_token_bytes == 32 * 8 * (256 + 8)
+    assert footprint("int8", "int16").kv_token_bytes == 32 * 8 * (512 + 8)

@@ -1,0 +1,200 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llmserve_planner.catalog import find_model
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.layouts import Span
+from llmserve_planner.machine import Core, Machine, Node, Processor
+from llmserve_planner.planner import NothingFitsError, make_plan
+from llmserve_planner.request import PlanRequest
+from tests.planner.plans import LARGE, MEDIUM, SMALL, cpu_lists, plan_for
+from tests.planner.sysroots import GIB
+
+TURIN = Processor("EPYC", "AuthenticAMD 26", 2, frozenset({"avx512_vnni"}))
+
+
+def machine_of(nodes, gib=256, slow=0, quota=None):
+    """`nodes` holds, for each socket's one node, the sizes of its L3s."""
+    places = [
+        (node, (node, l3))
+        for node, sizes in enumerate(nodes)
+        for l3, size in enumerate(sizes)
+        for _ in range(size)
+    ]
+    l3s = list(dict.fromkeys(l3 for _, l3 in places))
+    cores = tuple(
+        Core((cpu,), node, l3s.index(l3), node, kind=int(cpu < slow))
+        for cpu, (node, l3) in enumerate(places)
+    )
+    size = gib and int(gib * GIB)
+    memory = tuple(
+        Node(node, tuple(core.cpus[0] for core in cores if core.node == node), size, size)
+        for node in range(len(nodes))
+    )
+    return Machine(cores, memory, TURIN, cpu_quota=quota)
+
+
+EPYC = machine_of([[8] * 4] * 2)
+LAPTOP = machine_of([[2]], gib=16)
+
+
+def test_instances_cross_borders_only_for_a_target():
+    loose = plan_for(EPYC, MEDIUM, tpot_s=2.0, ttft_s=10.0)
+    tight = plan_for(EPYC, MEDIUM, tpot_s=0.06)
+    assert loose.candidates[0].layout.span == Span.NONE
+    assert tight.candidates[0].layout.span > Span.NONE
+    assert tight.plan.predicted.output_tokens_per_s < loose.plan.predicted.output_tokens_per_s
+
+
+def test_the_choice_is_within_a_tie_of_the_best_runner_up():
+    choice, *others = plan_for(EPYC, MEDIUM).candidates
+    best = max(other.service.output_tokens_per_s for other in others if not other.missed)
+    assert choice.service.output_tokens_per_s >= 0.93 * best
+    assert choice.limit == "time per token"
+    assert any(other.missed for other in others)
+
+
+def test_pinned_instances_out_serve_one_across_the_sockets():
+    def throughput(instances):
+        return plan_for(EPYC, instances=instances).plan.predicted.output_tokens_per_s
+
+    assert throughput(8) > 1.3 * throughput(1)
+
+
+def test_native_weights_are_held_once_a_node_and_torchs_once_an_instance():
+    native = plan_for(EPYC, MEDIUM, instances=8)
+    torch = plan_for(EPYC, MEDIUM, instances=8, backend="torch")
+    assert (native.memory.weight_copies, torch.memory.weight_copies) == (2, 8)
+    assert torch.memory.weights_bytes == pytest.approx(8 * 2 * 8.03e9, rel=0.001)
+    assert (torch.plan.weights, torch.plan.prefix_cache) == ("bf16", False)
+
+
+def test_default_targets_relax_and_say_so():
+    outcome = plan_for(machine_of([[2]]), LARGE)
+    assert outcome.plan.targets.tpot_s > 1
+    assert sum("relaxed to" in note for note in outcome.notes) == 2
+    assert not plan_for(LAPTOP).notes
+
+
+def test_a_fixed_layout_is_predicted_even_when_it_misses():
+    fixed = {"instances": 1, "cores_per_instance": 2, "batch": 64}
+    outcome = plan_for(LAPTOP, tpot_s=0.001, **fixed)
+    assert outcome.plan.predicted.tpot_s > 0.001
+    assert any("misses the target" in note for note in outcome.notes)
+    assert "cannot keep up" in plan_for(LAPTOP, rate_per_s=1e4, **fixed).notes[0]
+
+
+def test_a_rate_sets_the_throughput_and_raises_the_tail():
+    def predicted(rate_per_s):
+        fixed = {"instances": 1, "cores_per_instance": 2, "batch": 16}
+        return plan_for(LAPTOP, rate_per_s=rate_per_s, **fixed).plan.predicted
+
+    light, heavy = predicted(0.1), predicted(5)
+    assert (light.output_tokens_per_s, heavy.output_tokens_per_s) == (12.8, 640)
+    assert light.ttft_p95_s < 1.3 * light.ttft_s
+    assert heavy.ttft_p95_s > 2 * light.ttft_p95_s
+
+
+def test_a_small_kv_pool_sets_the_context_and_queues_clients():
+    flags = {"prompt_tokens": 500, "output_tokens": 100, "batch": 4}
+    small, ample = plan_for(LAPTOP, kv_tokens=1000, **flags), plan_for(LAPTOP, **flags)
+    assert (small.plan.max_context, small.plan.instances[0].kv_tokens) == (1024, 1024)
+    assert small.plan.predicted.ttft_s > 5 * ample.plan.predicted.ttft_s
+
+
+def test_the_default_workload_shrinks_to_the_context():
+    workload = plan_for(LAPTOP, max_context=64).plan.workload
+    assert (workload.prompt_tokens, workload.output_tokens) == (32, 32)
+
+
+def test_memory_of_unknown_size_is_assumed_or_spread():
+    machine = machine_of([[8], [8]], gib=None)
+    assert "--memory" in plan_for(machine).notes[0]
+    budget = plan_for(machine, memory_bytes=20 * GIB).budget
+    assert budget.node_bytes == {0: 9 * GIB, 1: 9 * GIB}
+
+
+def test_a_few_instances_are_spread_over_nodes_and_l3s():
+    outcome = plan_for(EPYC, MEDIUM, instances=4, cores_per_instance=4, batch=1)
+    assert [cpus[0] for cpus in cpu_lists(outcome)] == [0, 8, 32, 40]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause", "remedy"),
+    [
+        (MEDIUM, {"tpot_s": 0.01}, "lowest time per token", "--tpot 250ms"),
+        (MEDIUM, {"tpot_s": 0.01, "ttft_s": 0.01}, "lowest p95 TTFT", "--ttft 2s --tpot 250ms"),
+        (SMALL, {"rate_per_s": 100.0}, "keeps up with 100", "--rate 5"),
+        (MEDIUM, {"max_context": 131072}, "KV 8.2 GiB", "--max-context 65536"),
+        (MEDIUM, {"memory_bytes": 8 * GIB}, "weights 8.0 GiB", "--memory 10GiB"),
+        (MEDIUM, {"weights": "bf16"}, "Too little memory", "--weights int8"),
+        (LARGE, {}, "Too little memory", "--model Qwen3-8B"),
+    ],
+)
+def test_a_refusal_gives_the_cause_and_a_remedy_that_plans(model, flags, cause, remedy):
+    with pytest.raises(NothingFitsError, match=cause) as refusal:
+        plan_for(LAPTOP, model, **flags)
+    assert str(refusal.value.remedies[0]) == remedy
+    for offered in refusal.value.remedies:
+        plan_for(LAPTOP, **{"model": model} | flags | offered.changes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"instances": 3}, "has 2 cores. Use --instances 2"),
+        ({"instances": 2, "cores_per_instance": 2}, "Use --instances 1 --cores-per-instance 2"),
+        ({"max_context": 9000}, "Use --max-context 8192"),
+        ({"max_context": 2048, "kv_tokens": 1024}, "Use --kv-tokens 2048"),
+        ({"workload": "summary", "max_context": 512}, "raise --max-context to 1152"),
+        ({"workload": "trace.csv"}, "not a workload"),
+        ({"backend": "torch", "weights": "int8"}, "16 bits"),
+    ],
+)
+def test_flags_that_contradict_the_machine_or_the_model(flags, message):
+    with pytest.raises(LlmserveError, match=message):
+        plan_for(LAPTOP, **flags)
+
+
+def test_converted_weights_need_no_room_for_conversion():
+    request, config = PlanRequest("m", memory_bytes=GIB), find_model("SmolLM2-135M").config
+    assert make_plan(request, config, LAPTOP, converted=True).plan.predicted.memory_bytes < GIB
+
+
+machines = st.builds(
+    machine_of,
+    nodes=st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=2), min_size=1, max_size=3),
+    gib=st.sampled_from([None, 2, 6, 64]),
+    slow=st.sampled_from([0, 0, 3]),
+    quota=st.sampled_from([None, None, 0.5, 3.5, 9.0]),
+)
+flag_sets = st.fixed_dictionaries(
+    {"model": st.sampled_from([SMALL, "SmolLM2-1.7B", MEDIUM])},
+    optional={
+        "ttft_s": st.sampled_from([0.05, 2.0, 30.0]),
+        "tpot_s": st.sampled_from([0.01, 0.2, 2.0]),
+        "rate_per_s": st.sampled_from([0.01, 1.0, 50.0]),
+        "prompt_tokens": st.sampled_from([1, 100, 3000]),
+        "output_tokens": st.sampled_from([1, 2, 500]),
+        "instances": st.integers(1, 3),
+        "cores_per_instance": st.integers(1, 4),
+        "batch": st.sampled_from([1, 7, 600]),
+        "kv_tokens": st.sampled_from([4000, 100_000]),
+    },
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(machines, flag_sets)
+def test_every_plan_is_valid_and_every_remedy_plans(machine, flags):
+    try:
+        plan_for(machine, **flags)
+    except NothingFitsError as refusal:
+        if "Too little memory" not in str(refusal):
+            assert flags.keys() & {"ttft_s", "tpot_s", "rate_per_s"}
+            assert refusal.remedies
+        for remedy in refusal.remedies:
+            plan_for(machine, **flags | remedy.changes)
+    except LlmserveError as refusal:
+        assert "cannot be placed" in str(refusal)
