@@ -26,6 +26,10 @@ class Footprint:
     weights: WeightFormat
     kv_cache: KvFormat
 
+    def __hash__(self) -> int:
+        """Shallow, as the search looks up its cached results by footprint all the time."""
+        return hash((self.shape.hidden, self.weights))
+
     def _matrix_bytes(self, rows: int, columns: int, weight_bytes: float) -> int:
         backend = self.profile.backend
         scales = rows * backend.row_bytes + columns * backend.column_bytes

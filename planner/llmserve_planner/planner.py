@@ -52,9 +52,9 @@ def make_plan(
     """`config` is the model's config.json. `converted`: its weights are in the cache already."""
     profile = profile or estimate_profile(machine.processor, request.backend)
     problem = Problem(request, config, machine, profile, converted)
-    if not problem.solvable:
-        raise NothingFitsError(problem.obstacle(), find_remedies(problem))
     sizing, options = problem.fit
+    if not problem.acceptable(options):
+        raise NothingFitsError(problem.obstacle(), find_remedies(problem))
     bounds = settle_targets(options, request)
     candidates = rank(options, bounds, sizing)
 

@@ -1,6 +1,6 @@
 """A request set against a model and a machine: what fits, or why nothing does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -49,14 +49,15 @@ class Problem:
     def fit(self) -> tuple[Sizing, list[Option]]:
         """The layouts that fit in memory, with the longer context if that lets a plan be made."""
         for sizing in self._sizings:
-            options = [] if self._conversion_overflows else find_options(self.machine, sizing)
-            if self._acceptable(options):
+            options = list(self._options(sizing))
+            if self.acceptable(options):
                 break
         return sizing, options
 
     @property
     def solvable(self) -> bool:
-        return self._acceptable(self.fit[1])
+        """Stops at the first layout that will do. None is lost by asking for the least context."""
+        return self.acceptable(self._options(self._sizings[-1]))
 
     @property
     def capacity_per_s(self) -> float:
@@ -69,7 +70,10 @@ class Problem:
         same_weights = request.weight_format == self.request.weight_format
         return replace(self, request=request, converted=self.converted and same_weights)
 
-    def _acceptable(self, options: list[Option]) -> bool:
+    def _options(self, sizing: Sizing) -> Iterable[Option]:
+        return () if self._conversion_overflows else find_options(self.machine, sizing)
+
+    def acceptable(self, options: Iterable[Option]) -> bool:
         bounds = given_targets(self.request)
         return any(self.request.fixes_layout or option.meets(bounds) for option in options)
 

@@ -16,6 +16,7 @@ from llmserve_planner.search import Bounds
 from llmserve_planner.targets import best_possible, given_targets
 
 _MOST_REMEDIES = 3
+_USEFUL_UTILISATION = 0.9  # a rate any nearer to saturation is no advice
 _ROUND_FIGURES = [
     float(f"{digits}e{power}")
     for power in range(-7, 6)
@@ -89,7 +90,7 @@ def _ladders(problem: Problem) -> Iterator[Sequence[Changes]]:
     if options:
         yield from _looser_targets(problem)
     if options and request.rate_per_s:
-        most = min(request.rate_per_s, problem.capacity_per_s)
+        most = min(request.rate_per_s, _USEFUL_UTILISATION * problem.capacity_per_s)
         rates = [rate for rate in reversed(_ROUND_FIGURES) if most / 100 < rate < most]
         yield [{"rate_per_s": rate} for rate in rates]
     least_tokens = sizing.workload.prompt_tokens + sizing.workload.output_tokens

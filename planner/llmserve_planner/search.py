@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -101,7 +102,7 @@ class Candidate:
         return sum(setting.saturated.output_tokens_per_s for setting in self.settings)
 
 
-def find_options(machine: Machine, sizing: Sizing) -> list[Option]:
+def find_options(machine: Machine, sizing: Sizing) -> Iterator[Option]:
     request = sizing.request
     layouts = enumerate_layouts(
         machine, sizing.budget, request.instances, request.cores_per_instance
@@ -111,7 +112,6 @@ def find_options(machine: Machine, sizing: Sizing) -> list[Option]:
         for batch in ([request.batch] if request.batch else _BATCHES)
         for step_tokens in [size for size in _STEP_TOKENS if size >= 2 * batch] or [2 * batch]
     ]
-    options = []
     for layout in dict.fromkeys(map(sizing.without_full_nodes, layouts)):
         rooms = sizing.rooms(layout)
         fitting = {room: [one for one in sizes if sizing.holds(room, *one)] for room in set(rooms)}
@@ -123,8 +123,7 @@ def find_options(machine: Machine, sizing: Sizing) -> list[Option]:
             (duty, room): Role(duty, room, [_setting(sizing, duty, *one) for one in fitting[room]])
             for duty, room in set(keys)
         }
-        options.append(Option(layout, [roles[key] for key in keys]))
-    return options
+        yield Option(layout, [roles[key] for key in keys])
 
 
 def _setting(sizing: Sizing, duty: Duty, batch: int, step_tokens: int) -> Setting:

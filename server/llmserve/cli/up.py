@@ -21,7 +21,7 @@ from llmserve_planner.topology import read_machine
 def up(
     flags: PlanFlags,
     plan_file: Annotated[
-        Path | None, Argument(metavar="[PLAN]", help=f"[default: {DEFAULT_PLAN}, if it exists]")
+        Path | None, Argument(metavar="PLAN", help=f"[default: {DEFAULT_PLAN}, if it exists]")
     ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Save the plan that is run.")
