@@ -11,6 +11,9 @@ from transformers.utils import logging
 
 from llmserve_planner.errors import LlmserveError
 
+# The name varies with the model and the version. A model with none recomputes its whole context.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
 
 @dataclass(eq=False)
 class Context:
@@ -29,7 +32,7 @@ def load_model(model_dir: str) -> Any:
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             model_dir,
             dtype=torch.bfloat16,
             use_safetensors=True,  # the other formats are pickles
@@ -44,6 +47,7 @@ def load_model(model_dir: str) -> Any:
             f"the model in {model_dir} needs code of its own, which llmserve never runs. "
             "Upgrade transformers, which may know it by now, or choose another model."
         ) from error
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):  # transformers has filled them at random
         raise LlmserveError(
             f"the checkpoint in {model_dir} lacks {len(missing)} of the model's tensors, such as "
@@ -62,9 +66,7 @@ class TorchModel:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._arguments = inspect.signature(model.forward).parameters
-        self._cache_name = (
-            "cache_params" if "cache_params" in self._arguments else "past_key_values"
-        )
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
         self.vocab_size: int = model.get_input_embeddings().num_embeddings
         self._rows: list[Context] = []
         self._row_cache: Any = None
@@ -99,8 +101,8 @@ class TorchModel:
             input_ids=torch.tensor([[context.tokens[context.computed]] for context in contexts]),
             position_ids=positions,
             attention_mask=(torch.arange(width + 1) >= width - positions).long(),
-            past_key_values=self._row_cache,
             use_cache=True,
+            **{self._cache_name: self._row_cache},
         )
         for context in contexts:
             context.computed += 1
@@ -141,7 +143,6 @@ class TorchModel:
 
 
 def _is_keys_and_values(cache: Any) -> bool:
-    return type(cache) is DynamicCache and all(
-        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.is_initialized
-        for layer in cache.layers
-    )
+    layers: list[Any] = cache.layers if type(cache) is DynamicCache else []
+    plain = (DynamicLayer, DynamicSlidingWindowLayer)
+    return bool(layers) and all(type(layer) in plain and layer.is_initialized for layer in layers)

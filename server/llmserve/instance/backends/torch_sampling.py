@@ -34,9 +34,9 @@ def _penalise(
     for token, bias in sampling.logit_bias:
         scores[token] += bias
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(tokens).unique()
+        seen = list(set(tokens))
         scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_tokens:
-        seen, counts = torch.tensor(tokens[prompt_tokens:]).unique(return_counts=True)
-        scores[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        counts = torch.tensor(tokens[prompt_tokens:]).bincount(minlength=len(scores))
+        scores -= sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
     return scores.nan_to_num(nan=-torch.inf, neginf=-torch.inf)

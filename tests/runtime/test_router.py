@@ -1,0 +1,223 @@
+"""The router alone, with scripted instances whose next token is a function of the context."""
+
+import asyncio
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llmserve.instance.backend import Capabilities
+from llmserve.instance.messages import Load, Logprob, Output, Request, Sampling
+from llmserve.instance.wire import Abort, Report
+from llmserve.router import router as router_module
+from llmserve.router.errors import Overloaded, Unavailable
+from llmserve.router.instance import MAX_QUEUED_TOKENS, MAX_WAITING_REQUESTS
+from llmserve.router.prefixes import SeenBlocks, block_hashes
+from llmserve.router.recent import Recent, summarise
+from llmserve.router.router import MAX_DEATHS, Router
+from llmserve_planner.route_policy import Candidate, choose_instance
+from tests.runtime.harness import make_plan, metric_sum
+
+
+def continuation(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(hash(tuple(tokens)) % 1000)
+    return tokens[len(prompt) :]
+
+
+class Scripted:
+    def __init__(self, router, index):
+        self.router, self.instance = router, router.instances[index]
+        self.start()
+
+    def start(self):
+        self.inbox, self.running = [], {}
+        self.router.attach(self.instance, self.inbox.append, Capabilities("", True, True, 32))
+
+    def die(self):
+        self.router.detach(self.instance, "died")
+
+    def step(self):
+        commands, self.inbox[:] = list(self.inbox), []
+        for command in commands:
+            if isinstance(command, Abort):
+                self.running.pop(command.request_id, None)
+            else:
+                self.running[command.id] = continuation(command.prompt, command.max_tokens)
+        outputs = []
+        for request_id, tokens in self.running.items():
+            token = tokens.pop(0)
+            finish = None if tokens else "length"
+            outputs.append(Output(request_id, [token], finish, [Logprob(-token, [])]))
+        self.running = {key: tokens for key, tokens in self.running.items() if tokens}
+        added = sum(isinstance(command, Request) for command in commands)
+        self.router.on_report(self.instance, Report(outputs, Load(len(self.running)), added, 0.01))
+
+
+def scripted(count):
+    router = Router(make_plan(cpu_sets=[[cpu] for cpu in range(count)]), 'a "model"\n')
+    return router, [Scripted(router, index) for index in range(count)]
+
+
+def submit(router, prompt, max_tokens=4, **fields):
+    return router.submit(Request(0, prompt, max_tokens, **fields), time.monotonic())
+
+
+async def read(stream):
+    async with asyncio.timeout(10):
+        return [output async for output in stream]
+
+
+EVENTS = st.tuples(st.sampled_from(["submit", "step", "step", "close", "die"]), st.integers(0, 9))
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(EVENTS, max_size=40))
+def test_no_token_is_lost_or_repeated_and_nothing_leaks(events):
+    async def scenario():
+        router, workers = scripted(2)
+        streams, closed = [], set()
+        for event, number in events:
+            worker = workers[number % 2]
+            if event == "submit" and router.healthy():
+                streams.append(submit(router, [number, len(streams)], number + 1))
+            elif event == "close" and streams:
+                closed.add(stream := streams[number % len(streams)])
+                stream.close()
+            elif event in ("step", "die"):
+                (getattr(worker, event) if worker.instance.state == "ready" else worker.start)()
+        for worker in workers:
+            if worker.instance.state != "ready":
+                worker.start()
+            for _ in range(11):
+                worker.step()
+            assert not (worker.running or worker.instance.streams or worker.instance.queued_tokens)
+        for stream in streams:
+            outputs = await read(stream)
+            if stream in closed:
+                assert outputs == []
+                continue
+            (output,) = outputs  # merged, as nobody was reading
+            expected = continuation(stream.request.prompt, stream.request.max_tokens)
+            if stream.deaths == MAX_DEATHS:
+                assert output.finish == "error"
+                assert output.tokens == expected[: len(output.tokens)]
+            else:
+                assert (output.tokens, output.finish) == (expected, "length")
+                assert [-logprob.chosen for logprob in output.logprobs] == expected
+        ended = metric_sum(router.metrics_text().decode(), "vllm:request_success_total")
+        assert ended == len(streams)
+
+    asyncio.run(scenario())
+
+
+def test_a_request_that_keeps_killing_instances_fails_alone():
+    router, workers = scripted(MAX_DEATHS + 1)
+    stream = submit(router, [1])
+    for worker in workers[:MAX_DEATHS]:
+        assert worker.inbox
+        worker.die()
+    assert "so did each one before it" in asyncio.run(read(stream))[-1].error
+    assert not workers[-1].inbox
+
+
+def test_a_reply_under_penalties_ends_rather_than_going_on_differently():
+    router, (first, second) = scripted(2)
+    stream = submit(router, [1], sampling=Sampling(presence_penalty=1))
+    first.step()
+    first.die()
+    assert "Send the request again" in asyncio.run(read(stream))[-1].error
+    assert not second.inbox
+
+
+def test_a_stream_does_not_wait_for_a_restart_for_ever(monkeypatch):
+    monkeypatch.setattr(router_module, "RESTART_WAIT_S", 0.01)
+
+    async def scenario():
+        router, (worker,) = scripted(1)
+        stream = submit(router, [1])
+        worker.die()
+        with pytest.raises(Unavailable):
+            submit(router, [1])
+        assert "not back yet" in (await read(stream))[-1].error
+
+    asyncio.run(scenario())
+
+
+def test_a_burst_is_spread_before_any_instance_has_reported():
+    router, workers = scripted(4)
+    for index in range(16):
+        submit(router, [index] * 100)
+    assert [len(worker.inbox) for worker in workers] == [4] * 4
+
+
+def test_a_conversation_follows_its_cache_reply_included_unless_that_is_slower():
+    router, (first, second) = scripted(2)
+    submit(router, [7] * 10, 60)
+    for _ in range(60):
+        first.step()
+    second_turn = [7] * 10 + continuation([7] * 10, 60) + [8]
+    submit(router, second_turn, 1)
+    assert first.inbox and not second.inbox
+    submit(router, second_turn + [9] * 900, 1)
+    submit(router, [*second_turn, 10], 1)
+    assert (len(first.inbox), len(second.inbox)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("prompt_tokens", "admitted"),
+    [(1, 4 + MAX_WAITING_REQUESTS), (1024, MAX_QUEUED_TOKENS // 1024)],
+)
+def test_the_queue_is_bounded(prompt_tokens, admitted):
+    router, (worker,) = scripted(1)
+    streams = [submit(router, [1] * prompt_tokens, 1) for _ in range(admitted)]
+    with pytest.raises(Overloaded) as refusal:
+        submit(router, [1])
+    assert refusal.value.retry_after_s >= 1
+    worker.step()
+    assert all(stream.ended for stream in streams)
+    submit(router, [1])
+
+
+IDLE = Candidate(500, 0, 0, 8, True, 500.0, 0.05, 8.0, 0)
+
+
+@pytest.mark.parametrize(
+    ("worse", "better"),
+    [
+        ({}, {"prefill_tokens": 50, "requests": 3}),
+        ({"prefill_tokens": 50, "requests": 1, "queued_tokens": 600}, {}),
+        ({"prefill_tokens": 50, "requests": 8}, {}),
+        ({"requests": 2, "kv_has_room": False}, {"requests": 5}),
+        ({"requests": 3}, {"requests": 2, "last_chosen": 9}),
+        ({}, {"prefill_tokens_per_s": 1000.0}),
+        ({"last_chosen": 2}, {"last_chosen": 1}),
+    ],
+)
+def test_the_choice(worse, better):
+    pair = [IDLE._replace(**worse), IDLE._replace(**better)]
+    assert (choose_instance(pair), choose_instance(pair[::-1])) == (1, 0)
+
+
+def test_seen_blocks_are_bounded_and_lose_their_tails_first():
+    first, second = block_hashes([1, 2, 3, 4, 5, 6, 7], 2), block_hashes([9, 9, 3, 4], 2)
+    seen = SeenBlocks(4)
+    seen.add(first)
+    assert (seen.count_leading(first), seen.count_leading(second[1:])) == (3, 0)
+    seen.add(second)
+    assert (seen.count_leading(first), seen.count_leading(second)) == (2, 2)
+
+
+def test_total_throughput_is_over_shared_time_and_forgets_the_past():
+    early, late = Recent(), Recent()
+    for step in range(1, 21):
+        early.add_step(100 + step / 10, 0.1, 0, 5)
+        late.add_step(102 + step / 10, 0.1, 0, 5)
+    early.ttft_s.extend(range(1, 101))
+    assert summarise([early], 110)["output_tokens_per_s"] == pytest.approx(50)
+    total = summarise([early, late], 110)
+    assert total["output_tokens_per_s"] == pytest.approx(50)  # they took turns
+    assert (total["ttft_s"], total["ttft_p95_s"], total["tpot_s"]) == (50, 95, None)
+    assert summarise([early, late], 200)["output_tokens_per_s"] == 0

@@ -1,0 +1,152 @@
+"""The torch back end in this process, against transformers on small random models."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from llmserve.instance.backend import BackendConfig
+from llmserve.instance.backends.torch_backend import TorchBackend
+from llmserve.instance.backends.torch_sampling import draw
+from llmserve.instance.messages import Load, Request, Sampling
+from llmserve_planner.errors import LlmserveError
+
+SMALL = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64}
+ARCHITECTURES = {
+    "llama": (HEADS, True),
+    "mistral": (HEADS | {"sliding_window": 6}, True),
+    "gpt2": ({"num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 0}, True),
+    "bloom": ({"num_attention_heads": 4}, False),
+    "mamba": ({}, False),
+}
+BF16_TOLERANCE = 0.15
+
+
+def save_model(folder, kind="llama"):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **ARCHITECTURES[kind][0])
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def load(folder, kv_tokens=1024):
+    return TorchBackend(BackendConfig(str(folder), "bf16", None, "int16", [0], 3, 8, 64, kv_tokens))
+
+
+@pytest.fixture(autouse=True)
+def torch_settings_restored():
+    threads = torch.get_num_threads()
+    with torch.no_grad():
+        yield
+    torch.set_num_threads(threads)
+
+
+def run(backend, requests):
+    """Adds one request every other step. Returns each one's outputs."""
+    outputs = {request.id: [] for request in requests}
+    waiting = list(requests)
+    while waiting or backend.load().running or backend.load().waiting:
+        if waiting:
+            backend.add(waiting.pop(0))
+        for output in backend.step() + backend.step():
+            outputs[output.id].append(output)
+    return outputs
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_requests_that_join_leave_and_are_preempted_match_transformers(tmp_path, kind):
+    oracle = save_model(tmp_path, kind)
+    backend = load(tmp_path, kv_tokens=64)
+    assert ("take turns" not in backend.capabilities.description) == ARCHITECTURES[kind][1]
+    requests = [
+        Request(
+            index, torch.randint(96, (length,)).tolist(), count, logprobs=2, prompt_logprobs=True
+        )
+        for index, (length, count) in enumerate([(11, 25), (1, 9), (19, 20), (5, 30), (9, 0)])
+    ]
+    outputs = run(backend, requests)
+    assert backend.load().preemptions > 0
+    for request in requests:
+        parts = outputs[request.id]
+        reply = [token for part in parts for token in part.tokens]
+        assert (len(reply), parts[-1].finish) == (request.max_tokens, "length")
+        tokens = torch.tensor(request.prompt + reply)
+        expected = oracle(tokens[None]).logits[0, :-1].log_softmax(-1)
+        chosen = expected.gather(1, tokens[1:, None])[:, 0]
+        reported = parts[0].prompt_logprobs + [entry for part in parts for entry in part.logprobs]
+        assert [e.chosen for e in reported] == pytest.approx(chosen.tolist(), abs=BF16_TOLERANCE)
+        shortfall = (expected.max(1).values - chosen)[len(request.prompt) - 1 :]
+        assert (shortfall < BF16_TOLERANCE).all()
+
+
+def test_stop_tokens_aborts_and_impossible_requests(tmp_path):
+    save_model(tmp_path)
+    backend = load(tmp_path)
+    first_token = run(backend, [Request(0, [1, 2], 1)])[0][0].tokens
+    (stopped,) = run(backend, [Request(0, [1, 2], 9, stop_tokens=first_token)])[0]
+    assert (stopped.tokens, stopped.finish) == (first_token, "stop")
+
+    for index, length in enumerate([2, 2, 40, 2]):
+        backend.add(Request(index, [1] * length, 20))
+    backend.step(), backend.step()
+    for index in (0, 2, 3):  # in decode, in prefill, and queued
+        backend.abort(index)
+    assert [output.id for output in backend.step()] == [1]
+    backend.abort(1)
+    assert backend.load() == Load()
+
+    for prompt, count, message in [([], 1, "empty"), ([96], 1, "Token ids"), ([1], 64, "context")]:
+        with pytest.raises(ValueError, match=message):
+            backend.add(Request(0, prompt, count))
+
+
+def test_pickles_remote_code_and_missing_tensors_are_refused(tmp_path):
+    save_model(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    tensors = load_file(weights)
+    save_file({k: v for k, v in tensors.items() if "up_proj" not in k}, tmp_path / "partial")
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    weights.unlink()
+    with pytest.raises(OSError, match="safetensors"):
+        load(tmp_path)
+
+    (tmp_path / "partial").rename(weights)
+    with pytest.raises(LlmserveError, match="lacks 2 of the model's tensors"):
+        load(tmp_path)
+
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    with pytest.raises(LlmserveError, match="never runs"):
+        load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "odds"),
+    [
+        ({}, [1, 2, 4, 3]),
+        ({"temperature": 0.5}, [1, 4, 16, 9]),
+        ({"temperature": 1e-300}, [0, 0, 1, 0]),
+        ({"top_k": 3}, [0, 2, 4, 3]),
+        ({"top_p": 0.6}, [0, 0, 4, 3]),
+        ({"top_p": 0.0}, [0, 0, 1, 0]),
+        ({"min_p": 0.4}, [0, 2, 4, 3]),
+        ({"logit_bias": [(2, -100.0)]}, [1, 2, 0, 3]),
+        ({"presence_penalty": 1.0}, [1, 2, 4 / torch.e, 3]),
+        ({"frequency_penalty": 1.0}, [1, 2, 4 / torch.e**2, 3]),
+        ({"repetition_penalty": 2.0}, [1, 2, 2, 3**0.5]),
+    ],
+)
+def test_draws_follow_the_distribution(settings, odds):
+    logits = torch.tensor([1.0, 2, 4, 3]).log()
+    draws = [Sampling(**{"temperature": 1.0, "seed": seed} | settings) for seed in range(600)]
+    counts = Counter(draw(logits, sampling, [3, 2, 2], 1) for sampling in draws)
+    expected = [part / sum(odds) for part in odds]
+    assert [counts[token] / 600 for token in range(4)] == pytest.approx(expected, abs=0.05)
+    assert set(counts) == {token for token, part in enumerate(odds) if part}
