@@ -69,14 +69,14 @@ def metric_sum(text, name, **labels):
 
 
 class Server:
-    def __init__(self, folder, plan, port=0, env=None, stdout=None):
+    def __init__(self, folder, plan, port=0, env=None, stdout=None, name="served"):
         write_plan(plan, folder / "plan.yaml")
-        self.model = plan.model
+        self.model = name
         self._log = folder / "up.log"
         self._cleanup = contextlib.ExitStack()
         with self._log.open("w") as log:
             self.process = psutil.Popen(
-                [*LLMSERVE, "up", "plan.yaml", "--port", str(port)],
+                [*LLMSERVE, "up", "plan.yaml", "--port", str(port), "--served-model-name", name],
                 cwd=folder,
                 env=os.environ | (env or {}),
                 stdin=subprocess.DEVNULL,

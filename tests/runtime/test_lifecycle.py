@@ -144,8 +144,7 @@ def test_a_back_end_that_breaks_on_import_is_reported(tmp_path, tiny_dir, source
 
 @needs_two_cpus
 def test_the_front_end_is_pinned_and_a_terminal_gets_a_live_table(tmp_path, tiny_dir):
-    model = tmp_path / "[red]:smile:"
-    model.symlink_to(tiny_dir)
+    name = "[red]:smile:[/bold]"  # shown as it is, not as markup
     screen, terminal = pty.openpty()
     shown = bytearray()
 
@@ -154,13 +153,13 @@ def test_the_front_end_is_pinned_and_a_terminal_gets_a_live_table(tmp_path, tiny
             shown.extend(os.read(screen, 65536))
         return shown.decode(errors="replace")
 
-    plan = make_plan(model, [CPUS[-1:]], front_end_cpus=CPUS[:1])
-    with Server(tmp_path, plan, env={"TERM": "xterm"}, stdout=terminal) as server:
+    plan = make_plan(tiny_dir, [CPUS[-1:]], front_end_cpus=CPUS[:1])
+    with Server(tmp_path, plan, env={"TERM": "xterm"}, stdout=terminal, name=name) as server:
         server.ready(output).complete([5], 20)
         assert all(mask == {CPUS[0]} for mask in thread_masks(server.process.pid).values())
         assert thread_masks(server.instance_process().pid).popitem()[1] == {CPUS[-1]}
         wait_until(lambda: "predicted" in output() and "0 ready" in output())
-        assert str(model) in output()
+        assert name in output()
     os.close(screen)
     os.close(terminal)
 

@@ -5,13 +5,12 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rich.console import Console
 from rich.file_proxy import FileProxy
-from rich.progress import Progress
 
+from llmserve.cli.conversion_bar import conversion_progress
 from llmserve.hub import fetch_model
 from llmserve.launcher.backends import check_backend
 from llmserve.launcher.fleet import Fleet
@@ -39,7 +38,7 @@ def serve(
         listener = cleanup.enter_context(reserve(host, port))
         check_backend(plan)
         model_dir = fetch_model(plan.model)
-        with _conversion_progress(console, plan.weights) as on_progress:
+        with conversion_progress(console, plan.weights) as on_progress:
             fleet = Fleet(plan, model_dir, on_progress)
         cleanup.callback(fleet.close)
         for index in range(len(plan.instances)):
@@ -68,25 +67,6 @@ def serve(
                 lambda url: show_figures(console, router.status, url, plan.front_end_cpus),
             )
         )
-
-
-@contextlib.contextmanager
-def _conversion_progress(console: Console, weights: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar that appears only if there is something to convert."""
-    progress = Progress(console=console, transient=True, refresh_per_second=2)
-
-    def advance(done: int, total: int) -> None:
-        if not progress.tasks:
-            console.print(f"Converting the weights to {weights}. This is done once.")
-            progress.add_task("Converting")
-            progress.start()
-        progress.update(progress.task_ids[0], completed=done, total=total)
-
-    try:
-        yield advance
-    finally:
-        if progress.tasks:
-            progress.stop()
 
 
 def _log_to(console: Console) -> None:

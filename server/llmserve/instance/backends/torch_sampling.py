@@ -1,5 +1,6 @@
 """Draws a token from a row of logits, in torch."""
 
+import math
 import random
 
 import torch
@@ -12,11 +13,11 @@ def draw(logits: torch.Tensor, sampling: Sampling, tokens: list[int], prompt_tok
     scores = _penalise(logits.to(torch.float64, copy=True), sampling, tokens, prompt_tokens)
     if sampling.temperature == 0:
         return int(scores.argmax())
-    scores, order = scores.sort(descending=True, stable=True)
-    if sampling.top_k > 0:
-        scores = scores[: sampling.top_k]
-    odds = ((scores - scores[0]) / sampling.temperature).exp()  # against the likeliest token
-    mass = odds[odds >= sampling.min_p].cumsum(0)
+    odds = ((scores - scores.max()) / sampling.temperature).exp()  # against the likeliest token
+    order = (odds >= max(sampling.min_p, math.ulp(0))).nonzero()[:, 0]
+    if sampling.top_k or sampling.top_p < 1:  # nothing else needs the cost of a sort
+        order = order[odds[order].topk(min(sampling.top_k or len(order), len(order))).indices]
+    mass = odds[order].cumsum(0)
     kept_mass = mass[torch.searchsorted(mass, sampling.top_p * mass[-1])]
     uniform = random.Random(len(tokens) << 64 | sampling.seed).random()
     return int(order[torch.searchsorted(mass, uniform * kept_mass)])
