@@ -4,7 +4,6 @@
 #include <immintrin.h>
 
 #define LANES 8
-#define KEEP_IN_REGISTER(vector) asm("" : "+x"(vector))
 #include "vector/lanes.h"
 
 namespace llmserve {
@@ -15,7 +14,9 @@ constexpr int kTileVectors = 2;  // 6 x 2 sums, 2 weights, an input and a produc
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 INLINE Ints dot_pairs(Ints sum, Shorts a, Shorts b) {
-  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  // As an intrinsic, gcc adds into the product's register and copies the result back.
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  return sum;
 }
 
 INLINE Shorts load_pairs(const int8_t* from) {

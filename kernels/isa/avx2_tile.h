@@ -93,43 +93,48 @@ INLINE void add_wrapping(Shorts& sum, Shorts more) {
 }
 
 template <int Tokens, Format F>
-void multiply_slice(const IntSlice& slice, const uint8_t* weights, int depth, float* sums,
-                    Prefetcher ahead) {
+OUTLINED void multiply_slice(const IntSlice& slice, const uint8_t* weights, int depth, float* sums,
+                             Prefetcher ahead) {
   constexpr int kColumns = kTileVectors * kLanes;
-  Ints totals[Tokens][kPanel / kLanes] = {};
+  constexpr int kGroupBytes = kGroup * kPanel / (F == Format::int4 ? 2 : 1);
+  alignas(64) int32_t totals[Tokens][kPanel] = {};
   for (const IntSlice::Group* group = slice.groups; group < slice.groups + depth / kGroup; ++group) {
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kColumns) {
       ahead.advance<kPanel / kColumns>();
+      asm volatile("" : "+r"(group));  // or gcc keeps each of the group's 60 addresses on the stack
+      __builtin_prefetch(reinterpret_cast<const char*>(group + 3) + 4 * column);
       Shorts dots[Tokens][kTileVectors];
       UNROLL for (int t = 0; t < Tokens; ++t)
         UNROLL for (int v = 0; v < kTileVectors; ++v) dots[t][v] = broadcast(group->start[t]);
 
       UNROLL for (int step = 0; step < kGroup / 4; ++step) {
+        if (Tokens > 2) __builtin_prefetch(weights + kGroupBytes + (step * kPanel + column) * 4);
         Bytes w[kTileVectors];
         UNROLL for (int v = 0; v < kTileVectors; ++v)
           w[v] = load_weights<F>(weights + 4 * column, step, v * kLanes);
         UNROLL for (int t = 0; t < Tokens; ++t) {
           Shorts quad = broadcast(group->values[t] + 4 * step);
-          UNROLL for (int v = 0; v < kTileVectors; ++v)
-            add_wrapping(dots[t][v], products(w[v], quad));
+          Shorts left = products(w[0], quad), right = products(w[1], quad);
+          add_wrapping(dots[t][0], left);
+          add_wrapping(dots[t][1], right);
         }
       }
 
       UNROLL for (int t = 0; t < Tokens; ++t) {
         Shorts units = broadcast(group->units[t]);
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          Ints& total = totals[t][unsigned(column) / kLanes + v];
-          total = dot_pairs(total, dots[t][v], units);
+          int32_t* total = totals[t] + column + v * kLanes;
+          store(total, load<Ints>(total) + (Ints)_mm256_madd_epi16((__m256i)dots[t][v], (__m256i)units));
         }
       }
     }
-    weights += kGroup * kPanel / (F == Format::int4 ? 2 : 1);
+    weights += kGroupBytes;
   }
 
   for (int t = 0; t < Tokens; ++t) {
     UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
       float* sum = sums + t * kPanel + v * kLanes;
-      store(sum, multiply_add(to_floats(totals[t][v]), splat(slice.unit[t]), load(sum)));
+      store(sum, multiply_add(to_floats(load<Ints>(totals[t] + v * kLanes)), splat(slice.unit[t]), load(sum)));
     }
   }
 }

@@ -29,8 +29,8 @@ INLINE void quantise_slice(const float* x, int depth, int token, IntSlice& slice
 }
 
 template <int Tokens, Format F>
-void multiply_slice(const IntSlice& slice, const uint8_t* weights, int depth, float* sums,
-                    Prefetcher ahead) {
+OUTLINED void multiply_slice(const IntSlice& slice, const uint8_t* weights, int depth, float* sums,
+                             Prefetcher ahead) {
   constexpr int kColumns = kTileVectors * kLanes;
   constexpr int kRunBytes = kDepthUnit * kPanel / (F == Format::int4 ? 2 : 1);
   for (int first = 0; first < depth; first += kGroup) {

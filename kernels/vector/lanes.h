@@ -5,6 +5,7 @@
 #include "kernel_set.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define OUTLINED __attribute__((noinline))  // a tile gets the registers to itself
 #define UNROLL _Pragma("GCC unroll 16")
 
 // Stops the compiler from regrouping a chain of sums, which makes it run out of registers.

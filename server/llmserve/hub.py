@@ -108,6 +108,10 @@ def _lacks(model: str, missing: list[str]) -> LlmserveError:
     return LlmserveError(f"{model} lacks {', '.join(missing)}. {remedy}")
 
 
+def weight_files(folder: Path) -> list[Path]:
+    return [folder / name for name in _weight_names(folder)]
+
+
 def _weight_names(folder: Path) -> list[str]:
     if not (folder / _INDEX).exists():
         return [_WEIGHTS]

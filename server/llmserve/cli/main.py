@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from llmserve.cli.accuracy import accuracy
 from llmserve.cli.plan import plan
 from llmserve.cli.topology import topology
 from llmserve.cli.up import up
@@ -19,6 +20,7 @@ app = typer.Typer(
 app.command()(topology)
 app.command()(plan)
 app.command()(up)
+app.command()(accuracy)
 
 
 def main() -> None:

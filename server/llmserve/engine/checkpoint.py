@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from llmserve.engine.arrays import Floats, from_bfloat16
-from llmserve.hub import _weight_names
+from llmserve.hub import weight_files
 from llmserve_planner.errors import LlmserveError
 
 _STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
@@ -85,7 +85,3 @@ def _read_header(path: Path) -> list[Tensor]:
             ]
         except (ValueError, LookupError, TypeError, AttributeError):
             raise damaged from None
-
-
-def weight_files(folder: Path) -> list[Path]:
-    return [folder / name for name in _weight_names(folder)]

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from llmserve.engine.checkpoint import weight_files
-from llmserve.hub import cache_dir
+from llmserve.hub import cache_dir, weight_files
 from llmserve_planner.errors import LlmserveError
 
 

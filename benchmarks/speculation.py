@@ -1,0 +1,99 @@
+"""Decode speed with and without speculation, on tasks that copy from the prompt and others."""
+
+import argparse
+import os
+import time
+
+from benchmarks import command_line
+from benchmarks.models import SMOLLM
+from llmserve._kernels import Team
+from llmserve.engine.engine import Engine
+from llmserve.engine.weight_cache import ensure_converted
+from llmserve.hub import fetch_model
+from llmserve.instance.backend import BackendConfig
+from llmserve.instance.messages import Request, Sampling
+from llmserve.text.model_text import ModelText
+from llmserve_planner.errors import LlmserveError
+
+LETTER = """\
+The council has decided to close the old bridge for repairs from the first of May. Buses will be
+diverted through the market square, and a free ferry will run every twenty minutes between the two
+quays. Shops on both banks stay open, but deliverys must be made before nine in the morning. The
+work is expected to take eleven weeks, and residents who has questions can call the town hall."""
+CODE = """\
+def load_orders(path, since=None):
+    items = []
+    with open(path, newline="") as file:
+        for row in csv.DictReader(file):
+            placed = datetime.fromisoformat(row["placed_at"])
+            if since is None or placed >= since:
+                items.append(Order(row["id"], placed, float(row["total"])))
+    items.sort(key=lambda order: order.placed)
+    return items"""
+LOG = """\
+09:14:02 INFO backup of the billing database started on host alder
+09:14:40 ERROR could not open /srv/billing/ledger-2024.db: permission denied
+09:15:11 INFO cache warmed with 18,204 entries
+09:16:53 ERROR connection to the payment gateway timed out after 30 seconds
+09:17:20 INFO 42 invoices were sent
+09:18:05 ERROR disk /dev/sdb1 is 97% full, so log rotation was skipped"""
+TASKS = {
+    "edit text": f"Correct the grammar and spelling. Give the whole text back.\n\n{LETTER}",
+    "edit code": f"Rename `items` to `orders`. Give the whole function back.\n\n{CODE}",
+    "extract": f"Copy out, word for word, the lines of this log that contain ERROR.\n\n{LOG}",
+    "summarise": f"Say in your own words what this means for a commuter.\n\n{LETTER}",
+    "explain": "Explain how vaccines train the immune system.",
+    "story": "Write a story about a lighthouse keeper who is afraid of the dark.",
+}
+
+
+def race(engines: list[Engine], request: Request) -> tuple[int, list[int], list[float]]:
+    """The tokens after the first, and each engine's steps and seconds for them.
+
+    The engine that is behind takes the next step, so both meet the same noise.
+    """
+    tokens, finished = [list[int]() for _ in engines], [False] * len(engines)
+    steps, times_s = [0] * len(engines), [0.0] * len(engines)
+    for engine in engines:
+        engine.add(request)
+    while not all(finished):
+        turn = min(range(len(engines)), key=lambda index: (finished[index], len(tokens[index])))
+        start_s = time.perf_counter()
+        outputs = engines[turn].step()
+        if tokens[turn]:
+            times_s[turn] += time.perf_counter() - start_s
+            steps[turn] += 1
+        for output in outputs:
+            tokens[turn] += output.tokens
+            finished[turn] = output.finish is not None
+    if tokens[0] != tokens[1]:
+        raise LlmserveError("Speculation changed the output, which is a bug. Please report it.")
+    return len(tokens[0]) - 1, steps, times_s
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOLLM["1.7B"])
+    parser.add_argument("--max-tokens", type=command_line.positive, default=128)
+    parser.add_argument("--temperature", type=float, default=0.0)
+    options = parser.parse_args()
+    model_dir, cpus = fetch_model(options.model), sorted(os.sched_getaffinity(0))
+    text, path, team = ModelText(model_dir), str(ensure_converted(model_dir, "int8")), Team(cpus)
+    os.sched_setaffinity(0, cpus[:1])
+    context = 512 + options.max_tokens
+    setting = (str(model_dir), "int8", path, "int8", cpus, 1, 512, context, context)
+    engines = [Engine(BackendConfig(*setting, speculation=on), team) for on in (False, True)]
+
+    print("| task | tokens | steps with speculation | speed-up |\n|---|---|---|---|")
+    for name, task in TASKS.items():
+        prompt = text.encode_chat([{"role": "user", "content": task}])
+        how = Sampling(options.temperature)
+        tokens, steps, times_s = race(
+            engines, Request(0, prompt, options.max_tokens, how, text.eos_tokens)
+        )
+        speed_up = f"{times_s[0] / times_s[1]:.2f}x" if tokens else "none"
+        print(f"| {name} | {tokens} | {steps[1]} | {speed_up} |", flush=True)
+
+
+if __name__ == "__main__":
+    command_line.run(main)
