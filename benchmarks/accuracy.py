@@ -4,21 +4,20 @@ import argparse
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from benchmarks import command_line
 from benchmarks.engines import llama_cpp
 from benchmarks.llama_logits import llama_logits
 from benchmarks.models import MODEL_HELP, SMOLLM, Model, load_model
 from benchmarks.workspace import CannotRun, Workspace, build_once
-from llmserve.bench.accuracy import engine_logits
+from llmserve.bench.accuracy import compare, engine_logits, read_windows, reference_logits
+from llmserve.engine.arrays import Floats
 from llmserve.engine.weight_cache import ensure_converted
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.plan import KvFormat
@@ -29,78 +28,40 @@ GGUF_FORMATS = ("F16", "Q8_0", "Q4_0")
 OUR_FORMATS = ("bf16", "int8", "int4")
 DEFAULT_TEXT = command_line.PROJECT.parent / "shared" / "text" / "wikitext-2-test-head.txt"
 
-Logits = NDArray[np.float32]
 
-
-@dataclass(frozen=True)
-class Score:
-    mean_kl: float
-    same_top_token: float
-    bits_per_weight: float
-
-
-def read_windows(model: Model, text_file: Path, count: int) -> list[list[int]]:
-    from charset_normalizer import from_path
-
+def first_windows(model: Model, text_file: Path, count: int) -> list[list[int]]:
     if not text_file.is_file():
         raise LlmserveError(f"There is no file {text_file}. Give a text with --text.")
-    text = from_path(text_file).best()
-    if text is None:
-        raise LlmserveError(f"{text_file} is not text. Give a text file with --text.")
-    tokenizer = Tokenizer.from_file(str(model.folder / "tokenizer.json"))
-    lines = "\n".join(str(text).splitlines())
-    ids = tokenizer.encode(lines, add_special_tokens=False).ids
-    if len(ids) < count * WINDOW_TOKENS:
+    windows = read_windows(model.folder, text_file, WINDOW_TOKENS)[:count]
+    if (tokens := sum(map(len, windows))) < count * WINDOW_TOKENS:
         raise LlmserveError(
-            f"{text_file} has {len(ids)} tokens, too few for {count} windows of {WINDOW_TOKENS}. "
+            f"{text_file} has {tokens} tokens, too few for {count} windows of {WINDOW_TOKENS}. "
             "Give a longer text or fewer --windows."
         )
-    return [ids[start * WINDOW_TOKENS : (start + 1) * WINDOW_TOKENS] for start in range(count)]
+    return windows
 
 
-def reference_logits(model: Model, windows: list[list[int]]) -> NDArray[np.float32]:
+def stored_reference(model: Model, windows: list[list[int]]) -> Floats:
     """[windows, tokens, vocab], computed once and then mapped from the peers' folder."""
 
     def compute(folder: Path) -> None:
-        import torch
-        from transformers import AutoModelForCausalLM
-
         folder.mkdir()
         np.save(folder / "windows.npy", windows)
-        network = AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.float32)
         shape = (len(windows), len(windows[0]), model.shape.vocab)
         stored = np.lib.format.open_memmap(folder / "logits.npy", "w+", np.float32, shape)
-        with torch.inference_mode():
-            for index, window in enumerate(windows):
-                stored[index] = network(torch.tensor([window]), use_cache=False).logits[0].numpy()
+        for index, window_logits in enumerate(reference_logits(model.folder, windows)):
+            stored[index] = window_logits
         stored.flush()
 
     digest = hashlib.sha256(repr(windows).encode()).hexdigest()[:8]
     folder = build_once(model.exports / f"reference-{digest}", compute)
-    logits: NDArray[np.float32] = np.load(folder / "logits.npy", mmap_mode="r")
+    logits: Floats = np.load(folder / "logits.npy", mmap_mode="r")
     return logits
-
-
-def divergence(reference: Iterable[Logits], candidate: Iterable[Logits]) -> tuple[float, float]:
-    """Mean KL(reference, candidate) in nats, and the share of positions with the same top token."""
-    kl, same = [], []
-    for expected_window, actual_window in zip(reference, candidate, strict=True):
-        for expected, actual in zip(expected_window, actual_window, strict=True):
-            log_p, log_q = _log_softmax(expected), _log_softmax(actual)
-            kl.append((np.exp(log_p) * (log_p - log_q)).sum())
-            same.append(expected.argmax() == actual.argmax())
-    return float(np.mean(kl)), float(np.mean(same))
-
-
-def _log_softmax(logits: Logits) -> NDArray[np.float64]:
-    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted
 
 
 def _candidate(
     workspace: Workspace, model: Model, kind: str, kv_cache: str, windows: list[list[int]]
-) -> tuple[Iterator[Logits], int]:
+) -> tuple[Iterator[Floats], int]:
     """A format's logits, and the bytes of its weights."""
     if kind in OUR_FORMATS:
         size = ensure_converted(model.folder, kind).stat().st_size
@@ -139,8 +100,8 @@ def _report(options: argparse.Namespace) -> None:
     print("|---|---|---|---|---|---|")
     for name in options.model:
         model = load_model(name, workspace)
-        windows = read_windows(model, options.text, options.windows)
-        reference = reference_logits(model, windows)
+        windows = first_windows(model, options.text, options.windows)
+        reference = stored_reference(model, windows)
         for kind in options.formats:
             if kind in GGUF_FORMATS:
                 engine, kv_cache = "llama.cpp, f16 KV", "f16"
@@ -150,16 +111,14 @@ def _report(options: argparse.Namespace) -> None:
             label = {"model": model.name, "engine": engine, "weights": kind}
             try:
                 logits, size = _candidate(workspace, model, kind, kv_cache, windows)
-                score = Score(*divergence(reference, logits), 8 * size / model.shape.parameters)
+                score = compare(reference, logits)
             except CannotRun as error:
                 scores.append(label | {"failure": str(error)})
                 cells = f"not run: {error} | |"
             else:
-                scores.append(label | asdict(score))
-                cells = (
-                    f"{score.bits_per_weight:.2f} | {score.mean_kl:.3g} | "
-                    f"{score.same_top_token:.1%}"
-                )
+                bits = 8 * size / model.shape.parameters
+                scores.append(label | asdict(score) | {"bits_per_weight": bits})
+                cells = f"{bits:.2f} | {score.mean_kl:.3g} | {score.same_top_token:.1%}"
             print(f"| {name} | {engine} | {kind} | {cells} |", flush=True)
             if options.json:
                 tokens = options.windows * WINDOW_TOKENS

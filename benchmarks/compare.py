@@ -31,7 +31,7 @@ from llmserve import _kernels
 
 
 def catalogue(
-    ik_llama: Path | None = None, plan_flags: str = ""
+    ik_llama: Path | None = None, plan_flags: str = "", vllm_eager: bool = False
 ) -> dict[str, Callable[[str, Setting], Engine]]:
     flags = shlex.split(plan_flags)
     return {
@@ -39,8 +39,8 @@ def catalogue(
         "llama.cpp-q8_0": partial(LlamaCpp, kind="Q8_0"),
         "ik_llama.cpp-q8_0": partial(IkLlamaCpp, kind="Q8_0", server=ik_llama),
         "openvino-int8": partial(OpenVino, weights="int8"),
-        "vllm": partial(Vllm, with_zentorch=False),
-        "vllm-zentorch": partial(Vllm, with_zentorch=True),
+        "vllm": partial(Vllm, with_zentorch=False, eager=vllm_eager),
+        "vllm-zentorch": partial(Vllm, with_zentorch=True, eager=vllm_eager),
         "llmserve-int4": partial(Llmserve, weights="int4", plan_flags=flags),
         "llama.cpp-q4_0": partial(LlamaCpp, kind="Q4_0"),
         "ik_llama.cpp-q4_0": partial(IkLlamaCpp, kind="Q4_0", server=ik_llama),
@@ -58,6 +58,7 @@ def parse_options() -> argparse.Namespace:
     add("--four-bit-everywhere", action="store_true", help="not only in prefill and decode")
     add("--ik-llama", type=Path, metavar="PATH", help="ik_llama.cpp's llama-server program")
     add("--plan-flags", default="", help="more flags for llmserve plan, as --plan-flags='...'")
+    add("--vllm-eager", action="store_true", help="save the minutes that vLLM compiles for")
     add("--min-repeats", type=positive, default=Repeats.least)
     add("--max-repeats", type=positive, default=Repeats.most)
     add("--tolerance", type=float, default=Repeats.tolerance, help="standard error to settle for")
@@ -84,7 +85,7 @@ def main() -> None:
     model = load_model(options.model, workspace, options.layers)
     cpu_flags = frozenset((cpu_info("flags") or cpu_info("Features")).split())
     setting = Setting(workspace, model, rows, physical_cores(), cpu_flags)
-    makers = catalogue(options.ik_llama, options.plan_flags)
+    makers = catalogue(options.ik_llama, options.plan_flags, options.vllm_eager)
     engines = {name: makers[name](name, setting) for name in options.engines}
 
     vectors = sorted(cpu_flags & {"avx2", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp"})

@@ -35,9 +35,10 @@ def install(workspace: Workspace, with_zentorch: bool) -> Path:
 
 
 class Vllm(Engine):
-    def __init__(self, name: str, setting: Setting, *, with_zentorch: bool) -> None:
+    def __init__(self, name: str, setting: Setting, *, with_zentorch: bool, eager: bool) -> None:
         super().__init__(name, setting, four_bit=False)
         self._with_zentorch = with_zentorch
+        self._eager = eager
         self._dtype, self._value_bytes = ("bfloat16", 2) if setting.has_bf16 else ("float32", 4)
         kv_bytes = setting.kv_tokens * setting.model.kv_values_per_token * self._value_bytes
         self._kv_gib = math.ceil(kv_bytes / 2**30)
@@ -52,7 +53,7 @@ class Vllm(Engine):
             self.setting.workspace.run("import-zentorch", [self._python, "-c", "import zentorch"])
         model = self.setting.model
         return Prepared(
-            f"{VERSION}, {self._dtype}",
+            f"{VERSION}, {self._dtype}, {'not compiled' if self._eager else 'compiled'}",
             (model.layer_weights + model.shape.head_parameters) * self._value_bytes,
             model.shape.parameters * self._value_bytes + (self._kv_gib + 3) * 2**30,
         )
@@ -81,6 +82,7 @@ class Vllm(Engine):
                 # vLLM starts by running one step of this size, which is slow on few cores.
                 *("--max-num-batched-tokens", 512 if len(setting.cpus) < 8 else 4096),
                 "--no-enable-prefix-caching",
+                *(["--enforce-eager"] if self._eager else []),
             ],
             env,
         )

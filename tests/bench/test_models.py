@@ -1,12 +1,10 @@
 """The models that the benchmarks write, and the error that they measure."""
 
-import math
-
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from benchmarks.accuracy import divergence, read_windows
+from benchmarks.accuracy import first_windows
 from benchmarks.engines.llama_cpp import f16_gguf
 from benchmarks.models import load_model
 from benchmarks.random_model import SHAPES, write_random_model
@@ -57,22 +55,17 @@ def test_gguf_puts_the_rows_that_rotate_together_side_by_side(model):
     assert sum(tensor.size for tensor in tensors.values()) == model.shape.parameters
 
 
-def test_divergence_is_from_the_reference_and_ignores_a_shift():
-    reference = np.log([[[0.6, 0.4], [0.3, 0.7]]])
-    candidate = np.log([[[0.2, 0.8], [0.3, 0.7]]]) + 1000
-    expected = (0.6 * math.log(3) + 0.4 * math.log(0.5)) / 2
-    assert divergence(reference, candidate) == pytest.approx((expected, 0.5))
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_text_reads_the_same_however_it_was_saved(model, tmp_path, encoding):
     text = "A café by the river sells bread.\n" * 100
     (tmp_path / "clean").write_text(text, "utf-8")
     (tmp_path / "saved").write_text(text, encoding, newline="\r\n")
-    assert read_windows(model, tmp_path / "saved", 1) == read_windows(model, tmp_path / "clean", 1)
+    assert first_windows(model, tmp_path / "saved", 1) == first_windows(
+        model, tmp_path / "clean", 1
+    )
 
 
 def test_a_short_text_is_refused(model, tmp_path):
     (tmp_path / "short").write_text("Too few words.")
     with pytest.raises(LlmserveError, match="too few for 2 windows"):
-        read_windows(model, tmp_path / "short", 2)
+        first_windows(model, tmp_path / "short", 2)
