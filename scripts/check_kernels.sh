@@ -47,7 +47,8 @@ build_sanitized() {
 # preload LIBRARY: Python is not instrumented, so the runtime must be loaded ahead of it, with the
 # C++ library whose exceptions it intercepts.
 preload() {
-  echo "LD_PRELOAD=$("$compiler" -print-file-name="$1") $("$compiler" -print-file-name=libstdc++.so)"
+  local find=("$compiler" --print-file-name)
+  echo "LD_PRELOAD=$("${find[@]}" "$1") $("${find[@]}" libstdc++.so)"
 }
 
 # expect_set NAME PYTHON...: this build is the one imported, and chooses that kernel set.
@@ -69,7 +70,8 @@ PYTHON
 # run_tests NAME PYTHON...: a sanitizer's report ends the process, so pytest must not hold it back.
 run_tests() {
   expect_set "$@"
-  "${@:2}" -m pytest "$root/tests/kernels" -q --capture=sys -p no:cacheprovider "${pytest_arguments[@]}"
+  "${@:2}" -m pytest "$root/tests/kernels" -q --capture=sys -p no:cacheprovider \
+    "${pytest_arguments[@]}"
 }
 
 # Unpacks Debian's arm64 Python, and the wheels that the tests need, without installing anything.
@@ -99,7 +101,8 @@ case $mode in
     run_tests any env "$(preload libtsan.so)" "$python"
     ;;
   avx512)
-    build_sanitized address,undefined -DCMAKE_PROJECT_INCLUDE="$root/scripts/emulated_avx512/use.cmake"
+    build_sanitized address,undefined \
+      -DCMAKE_PROJECT_INCLUDE="$root/scripts/emulated_avx512/use.cmake"
     pytest_arguments=(-k avx512vnni "${pytest_arguments[@]}")
     run_tests avx512vnni env "$(preload libasan.so)" "$python"
     ;;

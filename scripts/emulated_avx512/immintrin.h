@@ -13,7 +13,8 @@ using __m512i = VectorOf<int32_t>::Type;
 using __m256i = VectorOf<int8_t, 32>::Type;
 
 // They touch no memory of the kernels', and checking every lane would only be slow.
-#define EMULATED static __attribute__((noinline, unused, optimize("O2"), no_sanitize("address", "undefined")))
+#define EMULATED \
+  static __attribute__((noinline, unused, optimize("O2"), no_sanitize("address", "undefined")))
 
 EMULATED __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
