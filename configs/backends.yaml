@@ -29,8 +29,8 @@ native:
     column_bytes: 8
     kv_scale_bytes: 8       # for each token, layer and KV head
     kv_copies: 1
-    conversion_mb: 1500     # conversion's peak is this, or so many float32 copies of
-    conversion_copies: 6    # a layer's largest matrix, whichever is more
+    conversion_mb: 200      # conversion's peak is this, and so many bytes for each unit
+    conversion_unit_bytes: 16000  # of a layer's widths: the calibration text's activations
 
 torch:
   int8_gmacs: {avx2: 20, avx512vnni: 60, neon: 15, portable: 3}  # it runs bf16 only: these cap it
@@ -49,4 +49,4 @@ torch:
     kv_scale_bytes: 0
     kv_copies: 2            # the batch's cache is copied when a request joins or leaves
     conversion_mb: 0
-    conversion_copies: 0
+    conversion_unit_bytes: 0

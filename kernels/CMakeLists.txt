@@ -32,7 +32,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx2 -mavx2 -mfma)
   add_kernel_set(avx512vnni -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernel_set(neon -march=armv8.2-a+dotprod)
+  # gcc's early scheduling hoists a tile's loads until its sums spill.
+  add_kernel_set(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 install(TARGETS _kernels LIBRARY DESTINATION llmserve)

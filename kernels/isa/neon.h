@@ -18,7 +18,9 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 INLINE Ints dot_quads(Ints sum, Bytes weights, Ints inputs) {
-  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)(weights ^ 0x80), (int8x16_t)inputs);
+  // By element, as every lane of `inputs` is the same: the compiler can then drop the splat.
+  asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights ^ 0x80), "w"(inputs[0]));
+  return sum;
 }
 
 INLINE Ints dot_pairs(Ints sum, Shorts a, Shorts b) {

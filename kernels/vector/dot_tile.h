@@ -45,17 +45,20 @@ OUTLINED void multiply_slice(const IntSlice& slice, const uint8_t* weights, int 
       int input = 0;
       do {
         ahead.advance<kPanel / kColumns>();
-        UNROLL for (int step = 0; step < kDepthUnit / 4; ++step) {
-          Bytes w[kTileVectors];
-          UNROLL for (int v = 0; v < kTileVectors; ++v)
-            w[v] = load_weights<F>(run, step, column + v * kLanes);
-          UNROLL for (int t = 0; t < Tokens; ++t) {
-            Ints quad = splat(load<int32_t>(group.values[t] + input + 4 * step));
+        // Unrolled any further, gcc shuffles the sums between registers, or spills them.
+        _Pragma("GCC unroll 1") for (int i = 0; i < kDepthUnit; i += 8, run += kRunBytes / 4) {
+          UNROLL for (int step = 0; step < 2; ++step) {
+            Bytes w[kTileVectors];
             UNROLL for (int v = 0; v < kTileVectors; ++v)
-              dots[t][v] = dot_quads(dots[t][v], w[v], quad);
+              w[v] = load_weights<F>(run, step, column + v * kLanes);
+            if (Tokens <= 4) asm volatile("" ::: "memory");  // or each token loads them again
+            UNROLL for (int t = 0; t < Tokens; ++t) {
+              Ints quad = splat(load<int32_t>(group.values[t] + input + i + 4 * step));
+              UNROLL for (int v = 0; v < kTileVectors; ++v)
+                dots[t][v] = dot_quads(dots[t][v], w[v], quad);
+            }
           }
         }
-        run += kRunBytes;
       } while ((input += kDepthUnit) < count);
 
       UNROLL for (int t = 0; t < Tokens; ++t) {

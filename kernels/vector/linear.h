@@ -40,8 +40,8 @@ void prepare_token(const Matrix& matrix, const float* x, int token, uint8_t* til
 }
 
 template <int Tokens>
-OUTLINED void multiply_bf16(const FloatSlice& slice, const uint8_t* weights, int depth, float* sums,
-                            Prefetcher ahead) {
+void multiply_bf16(const FloatSlice& slice, const uint8_t* weights, int depth, float* sums,
+                   Prefetcher ahead) {
   constexpr int kColumns = kTileVectors * kLanes;
   for (int first = 0; first < depth; first += kDepthUnit) {
     for (int column = 0; column < kPanel; column += kColumns) {

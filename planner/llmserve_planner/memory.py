@@ -15,6 +15,7 @@ HEADROOM = 0.1  # of what is free, left for the kernel and for errors in these s
 _ASSUMED_BYTES_PER_CORE = 4 * 2**30  # as in general-purpose cloud machines
 _BYTES_PER_WEIGHT = {"int4": 0.5, "int8": 1, "bf16": 2}
 _MB = 10**6
+_HEAD_DIM_UNIT = 32  # the KV cache pads each head to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,16 @@ class Footprint:
         # A converted head is laid out for the kernels, so even a tied embedding is kept apart.
         one_table = shape.tied_embeddings and not self.profile.backend.shares_weights
         embedding = 0 if one_table else 2 * shape.head_parameters
+        if self.weights == "int4":  # there the table is int8, and a tied one is the head itself
+            embedding = 0 if shape.tied_embeddings else self.head_bytes
         vectors = 4 * shape.vector_parameters
         return self.layers_bytes(shape.experts) + self.head_bytes + embedding + vectors
 
     @cached_property
     def kv_token_bytes(self) -> int:
         shape, backend = self.shape, self.profile.backend
-        head = 2 * shape.head_dim * (1 if self.kv_cache == "int8" else 2) + backend.kv_scale_bytes
+        stored_dim = -(-shape.head_dim // _HEAD_DIM_UNIT) * _HEAD_DIM_UNIT
+        head = 2 * stored_dim * (1 if self.kv_cache == "int8" else 2) + backend.kv_scale_bytes
         return shape.layers * shape.kv_heads * head * backend.kv_copies
 
     def activation_bytes(self, max_batch: int, step_tokens: int, max_context: int) -> int:
@@ -85,10 +89,8 @@ class Footprint:
     @property
     def conversion_bytes(self) -> int:
         """The peak while weights are converted, which is over before any instance starts."""
-        backend = self.profile.backend
-        inputs = self.shape.hidden
-        largest = inputs * max(self.shape.intermediate, self.shape.q_width)
-        return max(backend.conversion_mb * _MB, backend.conversion_copies * 4 * largest)
+        backend, widths = self.profile.backend, self.shape.hidden + self.shape.intermediate
+        return backend.conversion_mb * _MB + backend.conversion_unit_bytes * widths
 
     def private_bytes(self, max_batch: int, step_tokens: int, max_context: int) -> int:
         """What an instance holds alone, apart from its KV."""

@@ -46,7 +46,7 @@ class BackendProfile:
     kv_scale_bytes: int
     kv_copies: int
     conversion_mb: int
-    conversion_copies: int
+    conversion_unit_bytes: int
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ def _native_obstacle(config: Mapping[str, Any]) -> str | None:
         return f"its rope scaling is {scaling!r}, not one of {', '.join(_NATIVE_ROPE)}"
     if config.get("hidden_act", "silu") != "silu":
         return f"its activation is {config['hidden_act']!r}, not silu"
-    if shape.head_dim % 16 or not 0 < shape.head_dim <= 256:
-        return f"its head_dim is {shape.head_dim}, not a multiple of 16 up to 256"
+    if shape.head_dim % 2 or not 0 < shape.head_dim <= 256:
+        return f"its head_dim is {shape.head_dim}, not an even number up to 256"
     window = config.get("sliding_window")
     slides = config.get("use_sliding_window", model_type == "mistral")
     if slides and isinstance(window, int) and window < shape.max_positions:

@@ -3,7 +3,7 @@ import pytest
 
 from llmserve._kernels import LANE_NORM, PANEL, Matrix, Rows
 from llmserve.engine.arrays import from_bfloat16, round_up, to_bfloat16
-from llmserve.engine.packing import pack, rotation_block, round_int8, unpack_int8
+from llmserve.engine.packing import Packer, rotation_block, round_int8, unpack_int8
 
 # Relative error of a product of Gaussians: what rounding both sides must cost, and a little more.
 TOLERANCE = {"int8": 0.015, "int4": 0.12, "bf16": 0.003}
@@ -12,6 +12,10 @@ FORMATS = list(TOLERANCE)
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def pack(w, weights):
+    return Packer(weights, normal(9, 300, w.shape[1]))(w)
 
 
 def matrix_of(w, weights, /, **changes):
@@ -110,6 +114,25 @@ def test_a_token_does_not_depend_on_company_or_threads(team, other_teams, weight
         for first, count in [(0, 200), *((11 * count, count) for count in range(1, 9)), (600, 1)]:
             part = slice(first, first + count)
             np.testing.assert_array_equal(apply(other, matrix, x[part], 130), together[part])
+
+
+def test_int4_steers_its_error_away_from_what_the_inputs_share(team):
+    w, shared = normal(0, 64, 512), normal(1, 4, 512)
+    samples, x = (
+        normal(seed, 200, 4) @ shared + 0.1 * normal(seed + 1, 200, 512) for seed in (2, 4)
+    )
+    panels, row_scale = Packer("int4", samples)(w)
+    steered = matrix_of(w, "int4", weights=panels, row_scale=row_scale)
+    errors = [
+        error(apply(team, matrix, x, 64), x @ w.T) for matrix in (steered, matrix_of(w, "int4"))
+    ]
+    assert errors[0] < errors[1] / 2
+
+
+def test_int4_keeps_a_huge_weight(team):
+    w, x = normal(0, 64, 4096), np.eye(1, 4096, 7, np.float32)
+    w[:, 7] = 300
+    assert error(apply(team, matrix_of(w, "int4"), x, 64), x @ w.T) < 0.03
 
 
 def test_rows_can_be_read_back():

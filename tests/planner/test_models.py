@@ -67,7 +67,7 @@ def test_a_bad_dimension_is_named(value):
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"head_dim": 100}, "head_dim is 100"),
+        ({"head_dim": 512}, "head_dim is 512"),
         ({"model_type": "mistral", "sliding_window": 4096}, "sliding window"),
         ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": True}, "sliding"),
     ],

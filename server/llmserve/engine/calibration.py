@@ -1,8 +1,8 @@
 """A little text, run in float32 during conversion, to learn each input channel's usual size.
 
 It only decides how weights and activations are rounded: in exact arithmetic it cancels out.
-There are several passages because a text's first token matters most. Its activations are
-thousands of times the usual, and all later tokens attend to it.
+There are several passages, and some lone tokens, because a text's first token matters most.
+Its activations are thousands of times the usual, and all later tokens attend to it.
 """
 
 import json
@@ -18,6 +18,7 @@ from llmserve.engine.packing import balancing_scale
 from llmserve_planner.errors import LlmserveError
 
 _PASSAGE_TOKENS = 256
+_LONE_TOKENS = 8
 
 
 def normalise(x: Floats, eps: float) -> Floats:
@@ -31,6 +32,7 @@ class Calibration:
         passages = _passages(model_dir, architecture.shape.vocab)
         if architecture.bos_token is not None and passages[1][0] != architecture.bos_token:
             passages[1].insert(0, architecture.bos_token)  # as a chat template would
+        passages += [[token] for token in passages[0][5::20][:_LONE_TOKENS]]
         self.tokens = [token for passage in passages for token in passage]
         positions = np.concatenate([np.arange(len(passage)) for passage in passages])
         self._turns = architecture.rope.turns(positions.tolist())[:, None]

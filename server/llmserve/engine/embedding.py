@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from llmserve.engine.arrays import Bytes, Floats, from_bfloat16, to_bfloat16
 from llmserve.engine.linear import Chunks
-from llmserve.engine.packing import pack, unpack_int8
+from llmserve.engine.packing import Packer, unpack_int8
 from llmserve.engine.weight_file import WeightFile, WeightWriter
 
 
@@ -19,7 +19,7 @@ def write_embedding(
 
     def panels() -> Iterator[Bytes]:
         for chunk in chunks():
-            packed, row_scale = pack(chunk, "int8")
+            packed, row_scale = Packer("int8", chunk)(chunk)
             row_scales.append(row_scale)
             yield packed
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from llmserve._kernels import PANEL, Matrix
 from llmserve.engine.arrays import Bytes, Floats
-from llmserve.engine.packing import balancing_scale, pack, rotation_block
+from llmserve.engine.packing import Packer, balancing_scale, rotation_block
 from llmserve.engine.weight_file import WeightFile, WeightWriter
 
 Chunks = Callable[[], Iterator[Floats]]  # reads a matrix's rows, in whole panels but for the last
@@ -36,11 +36,16 @@ def write_linear(
         shift = samples.mean(axis=0)
         column_norms = np.sqrt(sum(np.einsum("ij,ij->j", chunk, chunk) for chunk in chunks()))
         scale = balancing_scale(samples.std(axis=0), column_norms)
+        # A row has one scale and activations have many, so they take what differs between blocks.
+        blocks = np.arange(len(scale)) // rotation_block(len(scale), weights)
+        energy = np.bincount(blocks, np.square(column_norms / scale)) / np.bincount(blocks) + 1e-30
+        scale *= np.sqrt(np.maximum(energy / energy.mean(), 0.01))[blocks]
+    pack = Packer(weights, (samples - shift) * scale)
     row_scales, shifted = [], []
 
     def panels() -> Iterator[Bytes]:
         for chunk in chunks():
-            packed, row_scale = pack(chunk / scale, weights)
+            packed, row_scale = pack(chunk / scale)
             row_scales.append(row_scale)
             shifted.append(chunk @ shift)
             yield packed

@@ -1,19 +1,14 @@
 """Balances, rotates and rounds rows of weights, and lays them out in the kernels' panels."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from llmserve._kernels import DEPTH_UNIT, INT4_LEVELS, LANE_NORM, MAX_ROTATION, PANEL
+from llmserve._kernels import DEPTH_UNIT, LANE_NORM, MAX_ROTATION, PANEL
 from llmserve.engine.arrays import Bytes, Floats, round_up, to_bfloat16
+from llmserve.engine.int4 import Int4Rounder
 
-_LEVELS = np.array(INT4_LEVELS, np.float32)
-# The levels are whole numbers, so the borders between them all fall on halves.
-_HALVES_EACH_WAY = 2 * max(INT4_LEVELS)
-_NEAREST_CODE = np.searchsorted(
-    _LEVELS[:-1] + _LEVELS[1:], np.arange(-_HALVES_EACH_WAY, _HALVES_EACH_WAY + 1), side="right"
-).astype(np.uint8)
-_LEVELS_SIGMA = 18.3  # the spread of the Gaussian that the levels suit
 _TINY = np.float32(1e-30)
 # No channel counts as smaller than this share of the typical one: other text may use it more.
 _SMALLEST_SHARE = 0.25
@@ -52,16 +47,28 @@ def rotate(rows: Floats, block: int) -> Floats:
     return (rows.reshape(-1, block) @ _hadamard(block)).reshape(rows.shape)
 
 
-def pack(rows: Floats, weights: str) -> tuple[Bytes, Floats]:
-    """The panels that hold `rows`, and each row's scale. Both axes are padded with zeros."""
-    outputs, inputs = rows.shape
-    if outputs % PANEL or inputs % DEPTH_UNIT:
-        rows = np.pad(rows, ((0, -outputs % PANEL), (0, -inputs % DEPTH_UNIT)))
-    if weights == "bf16":
-        return _interleave(to_bfloat16(rows).view(np.uint8)), np.ones(len(rows), np.float32)
-    block = rotation_block(inputs, weights)
-    codes, scale = (round_int8 if weights == "int8" else _round_int4)(rotate(rows, block))
-    return _interleave(codes), scale / np.float32(block)
+class Packer:
+    """Packs the rows of one matrix. `samples` are typical inputs, which guide int4's rounding."""
+
+    def __init__(self, weights: str, samples: Floats) -> None:
+        self._weights = weights
+        self._block = rotation_block(samples.shape[1], weights)
+        self._round: Callable[[Floats], tuple[Bytes, Floats]] = round_int8
+        if weights == "int4":
+            self._round = Int4Rounder(rotate(_padded(samples, 1), self._block))
+
+    def __call__(self, rows: Floats) -> tuple[Bytes, Floats]:
+        """The panels that hold `rows`, and each row's scale."""
+        rows = _padded(rows, PANEL)
+        if self._weights == "bf16":
+            return _interleave(to_bfloat16(rows).view(np.uint8)), np.ones(len(rows), np.float32)
+        codes, scale = self._round(rotate(rows, self._block))
+        return _interleave(codes), scale / np.float32(self._block)
+
+
+def _padded(rows: Floats, row_unit: int) -> Floats:
+    extra = (-len(rows) % row_unit, -rows.shape[1] % DEPTH_UNIT)
+    return np.pad(rows, ((0, extra[0]), (0, extra[1]))) if any(extra) else rows
 
 
 def unpack_int8(panels: Bytes, row_scale: Floats, rows: list[int]) -> Floats:
@@ -87,17 +94,6 @@ def round_int8(rows: Floats) -> tuple[Bytes, Floats]:
 def _lanes() -> Floats:
     """Which of two 16-bit lanes each of 32 inputs is added up in."""
     return np.eye(2, dtype=np.float32)[np.arange(DEPTH_UNIT) // 2 % 2]
-
-
-def _round_int4(rows: Floats) -> tuple[Bytes, Floats]:
-    energy = np.vecdot(rows, rows)
-    step = np.sqrt(energy / rows.shape[1]) / _LEVELS_SIGMA + _TINY
-    halves = rows * (2 / step)[:, None] + _HALVES_EACH_WAY
-    codes = _NEAREST_CODE[halves.clip(0, 2 * _HALVES_EACH_WAY).astype(np.uint8)]
-    # Rounding shrinks a row along itself; this scale gives it its full length back.
-    scale = energy / (np.vecdot(rows, _LEVELS[codes]) + _TINY)
-    quads = codes.view(np.uint32)
-    return (quads[:, 0::2] | quads[:, 1::2] << 4).view(np.uint8), scale
 
 
 def _interleave(codes: Bytes) -> Bytes:
