@@ -46,13 +46,18 @@ void attention(Team& team, const Attention& layer, const std::vector<Sequence>& 
   for (const HeadRun& run : runs) {
     int rows = run.tokens * (layer.heads / layer.kv_heads);
     int spans = divide_up(run.first_position + run.tokens, kSpanTokens);
+    const HeadRun* following = &run == &runs.back() ? &run : &run + 1;
     if (few_runs && rows <= kQueryRows && spans > 1) {
-      merges.push_back({{run, 0, rows}, kWhole, partial_floats});
-      for (int span = 0; span < spans; ++span) tasks.push_back({{run, 0, rows}, span, partial_floats});
+      QueryTile tile = {run, 0, rows, following};
+      merges.push_back({tile, kWhole, partial_floats});
+      for (int span = 0; span < spans; ++span) tasks.push_back({tile, span, partial_floats});
       partial_floats += size_t(spans) * rows * (kPartialHeader + layer.depth);
     } else {
-      for (int row = 0; row < rows; row += kQueryRows)
-        tasks.push_back({{run, row, std::min(kQueryRows, rows - row)}, kWhole, 0});
+      for (int row = 0; row < rows; row += kQueryRows) {
+        int left = rows - row;
+        QueryTile tile = {run, row, std::min(kQueryRows, left), left > kQueryRows ? &run : following};
+        tasks.push_back({tile, kWhole, 0});
+      }
     }
   }
 

@@ -8,7 +8,8 @@
 
 namespace llmserve {
 
-constexpr int kPanel = 64;         // outputs whose weights are stored together
+constexpr int kStrip = 16;         // outputs whose weights are stored together
+constexpr int kPanel = 64;         // outputs multiplied together
 constexpr int kDepthUnit = 32;     // inputs are padded to a multiple of this
 constexpr int kSlice = 1024;       // inputs multiplied at a time, so that their weights stay in L2
 constexpr int kTileTokens = 6;     // tokens that share each load of the weights
@@ -22,10 +23,12 @@ constexpr int kLaneNorm = 200;
 constexpr int8_t kInt4Levels[16] = {-50, -38, -30, -23, -17, -12, -7, -2,
                                     2,   7,   12,  17,  23,  30,  38, 50};
 
+// A panel takes one strip from each quarter of the matrix. A core reads four distant streams a
+// quarter faster than one, and they run on unbroken from each panel to the next.
 enum class Format {
-  int8,  // [panel][depth / 4][64][4], each weight plus 128
-  int4,  // [panel][depth / 8][64][4], the first four inputs in the low nibbles
-  bf16,  // [panel][depth / 2][64][2]
+  int8,  // [strip][depth / 4][16][4], each weight plus 128
+  int4,  // [strip][depth / 8][16][4], the first four inputs in the low nibbles
+  bf16,  // [strip][depth / 2][16][2]
 };
 
 // y = row_scale * (W . hadamard(x * input_scale - input_shift)) + bias
@@ -35,7 +38,7 @@ struct Matrix {
   int outputs, panels;
   int rotation;    // the Hadamard block, or 1 for none
   float norm_eps;  // x is first divided by its root mean square, unless this is negative
-  bool gated;      // a panel holds 32 gates and 32 values, and gives silu(gate) * value
+  bool gated;      // the strips are half gates, half values; it gives silu(gate) * value
   const uint8_t* weights;
   const float *row_scale, *bias, *input_scale, *input_shift;
 };
@@ -49,7 +52,7 @@ struct PanelTask {
   size_t out_stride;
   bool add;
   float* sums;        // scratch: [tokens][kPanel]
-  uint8_t* expanded;  // scratch: [kSlice][kPanel]
+  uint8_t* expanded;  // scratch: kSlice * kPanel bytes
 };
 
 constexpr int kBlockTokens = 32;
@@ -84,6 +87,7 @@ struct HeadRun {
 struct QueryTile {
   HeadRun run;
   int first_row, rows;
+  const HeadRun* following;  // the run likely to come next, whose keys are fetched meanwhile
 };
 
 // A softmax over some positions is kept as {peak, total, weighted values[depth]}.
@@ -107,7 +111,7 @@ struct KernelSet {
   void (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
   float (*sum_above)(const float* x, int count, float floor);
 
-  uint32_t (*read_through)(const uint8_t* data, size_t bytes, size_t lead_bytes);
+  uint32_t (*read_through)(const uint8_t* data, size_t bytes, int streams, size_t lead_bytes);
   double (*multiply_in_registers)(long rounds);  // returns how many multiply-adds it did
 };
 

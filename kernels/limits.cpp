@@ -13,12 +13,13 @@ namespace {
 
 constexpr size_t kReadBytes = size_t(1) << 30;  // far more than any L3
 constexpr size_t kReadTaskBytes = size_t(2) << 20;
-constexpr size_t kLeads[] = {0, 1024, 4096};  // the best differs from CPU to CPU
+struct Pattern { int streams; size_t lead_bytes; };
+constexpr Pattern kPatterns[] = {{1, 4096}, {4, 0}, {4, 1024}, {8, 0}};  // the best differs by CPU
 constexpr int kRepeats = 5;
 
 // The median rate of `work`, which returns how much one task did.
 template <class Work>
-double median_rate(const std::vector<int>& cpus, int tasks, Work work) {
+double median_rate(const std::vector<int>& cpus, int tasks, int repeats, Work work) {
   Pool pool(cpus);
   std::vector<double> rates, amounts(tasks);
   std::mutex pinned;
@@ -26,7 +27,7 @@ double median_rate(const std::vector<int>& cpus, int tasks, Work work) {
   // The pool's first thread is its caller, and ours must keep its own affinity.
   std::thread first([&] {
     std::lock_guard wait(pinned);
-    for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    for (int repeat = 0; repeat < repeats; ++repeat) {
       auto start = std::chrono::steady_clock::now();
       pool.run(tasks, [&](int task, int) { amounts[task] = work(task); });
       std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
@@ -45,7 +46,7 @@ double median_rate(const std::vector<int>& cpus, int tasks, Work work) {
   first.join();
   if (failure) std::rethrow_exception(failure);
   std::sort(rates.begin(), rates.end());
-  return rates[kRepeats / 2];
+  return rates[repeats / 2];
 }
 
 }  // namespace
@@ -58,14 +59,15 @@ double read_bandwidth(const std::vector<int>& cpus) {
   madvise(mapped, kReadBytes, MADV_HUGEPAGE);
   int tasks = kReadBytes / kReadTaskBytes;
   // Written by the threads that will read it, so that it lies on their nodes.
-  median_rate(cpus, tasks, [&](int task) {
+  median_rate(cpus, tasks, 1, [&](int task) {
     std::memset(data.get() + task * kReadTaskBytes, 1, kReadTaskBytes);
     return 0.0;
   });
   double best = 0;
-  for (size_t lead : kLeads) {
-    best = std::max(best, median_rate(cpus, tasks, [&](int task) {
-      set.read_through(data.get() + task * kReadTaskBytes, kReadTaskBytes, lead);
+  for (Pattern pattern : kPatterns) {
+    best = std::max(best, median_rate(cpus, tasks, kRepeats, [&](int task) {
+      set.read_through(data.get() + task * kReadTaskBytes, kReadTaskBytes, pattern.streams,
+                       pattern.lead_bytes);
       return double(kReadTaskBytes);
     }));
   }
@@ -74,7 +76,8 @@ double read_bandwidth(const std::vector<int>& cpus) {
 
 double int8_peak(const std::vector<int>& cpus) {
   const KernelSet& set = choose_set();
-  return median_rate(cpus, 64 * cpus.size(), [&](int) { return set.multiply_in_registers(200000); });
+  return median_rate(cpus, 64 * cpus.size(), kRepeats,
+                     [&](int) { return set.multiply_in_registers(200000); });
 }
 
 }  // namespace llmserve

@@ -55,6 +55,7 @@ std::vector<std::string> instruction_sets() {
 
 NB_MODULE(_kernels, module) {
   nb::set_leak_warnings(false);  // an engine may well live until the process ends
+  module.attr("STRIP") = kStrip;
   module.attr("PANEL") = kPanel;
   module.attr("DEPTH_UNIT") = kDepthUnit;
   module.attr("MAX_ROTATION") = kMaxRotation;

@@ -54,8 +54,9 @@ struct BoundMatrix {
     int inputs = input_scale.size(), depth = divide_up(inputs, kDepthUnit) * kDepthUnit;
     int panels = divide_up(outputs, gated ? kPanel / 2 : kPanel);
     size_t bits = format == "int4" ? 4 : format == "int8" ? 8 : 16;
-    require(weights.shape(0) == size_t(panels) && weights.shape(1) == bits * depth * kPanel / 8,
-            "weights must be [panels, bytes of a panel]");
+    require(weights.shape(0) == size_t(panels) * kPanel / kStrip &&
+                weights.shape(1) == bits * depth * kStrip / 8,
+            "weights must be [strips of whole panels, bytes of a strip]");
     require(row_scale.size() == size_t(panels) * kPanel && bias.size() == row_scale.size(),
             "row_scale and bias need a value for each row of each panel");
     require(input_shift.size() == input_scale.size(), "input_shift needs a value for each input");

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "vector/math.h"
+#include "vector/panel.h"
 
 namespace llmserve {
 namespace {
@@ -20,6 +21,9 @@ constexpr float kNormLimit = 32767.0f / kLaneNorm - 2;  // rounding 16 adds up t
 // A group's step is a whole number of the slice's unit, so the widening multiply also rescales.
 // This many keep a slice's sum within 32 bits.
 constexpr int kMostUnits = 1023;
+
+// With fewer tokens than this, Zen 3's own prefetcher is faster left alone.
+constexpr int kFewestTokensToPrefetch = 7;
 
 struct alignas(64) IntSlice {
   float unit[8];
@@ -93,14 +97,15 @@ INLINE void add_wrapping(Shorts& sum, Shorts more) {
 }
 
 template <int Tokens, Format F>
-OUTLINED void multiply_slice(const IntSlice& slice, const uint8_t* weights, int depth, float* sums,
-                             Prefetcher ahead) {
-  constexpr int kColumns = kTileVectors * kLanes;
-  constexpr int kGroupBytes = kGroup * kPanel / (F == Format::int4 ? 2 : 1);
+OUTLINED void multiply_slice(const IntSlice& slice, Strips strips, int depth, float* sums,
+                             const Prefetcher ahead) {
+  constexpr int kGroupBytes = kGroup / inputs_in_line(F) * kLineBytes;
   alignas(64) int32_t totals[Tokens][kPanel] = {};
-  for (const IntSlice::Group* group = slice.groups; group < slice.groups + depth / kGroup; ++group) {
-    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kColumns) {
-      ahead.advance<kPanel / kColumns>();
+  const IntSlice::Group* group = slice.groups;
+  for (int input = 0; input < depth; input += kGroup, ++group, strips.first += kGroupBytes) {
+    Strips strip = strips;
+    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kStrip) {
+      ahead.fetch<kStrip>(input, column);
       asm volatile("" : "+r"(group));  // or gcc keeps each of the group's 60 addresses on the stack
       __builtin_prefetch(reinterpret_cast<const char*>(group + 3) + 4 * column);
       Shorts dots[Tokens][kTileVectors];
@@ -108,10 +113,7 @@ OUTLINED void multiply_slice(const IntSlice& slice, const uint8_t* weights, int 
         UNROLL for (int v = 0; v < kTileVectors; ++v) dots[t][v] = broadcast(group->start[t]);
 
       UNROLL for (int step = 0; step < kGroup / 4; ++step) {
-        if (Tokens > 2) __builtin_prefetch(weights + kGroupBytes + (step * kPanel + column) * 4);
-        Bytes w[kTileVectors];
-        UNROLL for (int v = 0; v < kTileVectors; ++v)
-          w[v] = load_weights<F>(weights + 4 * column, step, v * kLanes);
+        Bytes w[] = {strip.weights<F>(step, 0), strip.weights<F>(step, kLanes)};
         UNROLL for (int t = 0; t < Tokens; ++t) {
           Shorts quad = broadcast(group->values[t] + 4 * step);
           Shorts left = products(w[0], quad), right = products(w[1], quad);
@@ -124,17 +126,19 @@ OUTLINED void multiply_slice(const IntSlice& slice, const uint8_t* weights, int 
         Shorts units = broadcast(group->units[t]);
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
           int32_t* total = totals[t] + column + v * kLanes;
-          store(total, load<Ints>(total) + (Ints)_mm256_madd_epi16((__m256i)dots[t][v], (__m256i)units));
+          Ints widened = (Ints)_mm256_madd_epi16((__m256i)dots[t][v], (__m256i)units);
+          store(total, load<Ints>(total) + widened);
         }
       }
+      strip.first += strip.stride;
     }
-    weights += kGroupBytes;
   }
 
   for (int t = 0; t < Tokens; ++t) {
     UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
       float* sum = sums + t * kPanel + v * kLanes;
-      store(sum, multiply_add(to_floats(load<Ints>(totals[t] + v * kLanes)), splat(slice.unit[t]), load(sum)));
+      Floats total = to_floats(load<Ints>(totals[t] + v * kLanes));
+      store(sum, multiply_add(total, splat(slice.unit[t]), load(sum)));
     }
   }
 }

@@ -35,6 +35,8 @@ void load_queries(const Attention& layer, const QueryTile& tile, Query* queries)
   for (int row = 0; row < tile.rows; ++row) {
     alignas(64) float x[kMaxHeadDim];
     int index = tile.first_row + row, head = tile.run.kv_head * group + index % group;
+    prefetch_head(layer, head_of(layer, tile.run, (index + kQueryRows) / group, head));
+    prefetch_head(layer, tile.run.out + (size_t(index / group) * layer.heads + head) * layer.head_dim);
     load_positioned(layer, tile.run, index / group, head, layer.query_norm, x);
     for (int i = 0; i < layer.head_dim; ++i) x[i] /= key_scale[i];
     hadamard(x, layer.depth, rotation);
@@ -85,8 +87,9 @@ INLINE float weigh(float* scores, const float* value_steps, int seen, int count,
 }
 
 template <int Rows, class T>
-void attend_rows(const Attention& layer, const HeadRun& run, const Query* queries, int span,
+void attend_rows(const Attention& layer, const QueryTile& tile, const Query* queries, int span,
                  float* partials) {
+  const HeadRun& run = tile.run;
   int first = span * kSpanTokens, first_block = span * kSpanBlocks, depth = layer.depth;
   int length = queries[Rows - 1].length, last_block = (length - 1) / kBlockTokens;
   int blocks = min(kSpanBlocks, last_block + 1 - first_block), stride = kPartialHeader + depth;
@@ -116,11 +119,16 @@ void attend_rows(const Attention& layer, const HeadRun& run, const Query* querie
     steps[row] = weigh<T>(scores[row], value_steps, queries[row].length - first,
                           blocks * kBlockTokens, weights[row], partials + row * stride);
 
+  // The values were fetched while the keys were read, and now the keys that come next are.
+  bool continues = first_block + kSpanBlocks <= last_block;
+  const HeadRun& later_run = continues ? run : *tile.following;
+  int later_first = continues ? first_block + kSpanBlocks : 0;
+  int later_last = (later_run.first_position + later_run.tokens - 1) / kBlockTokens;
   for (int column = 0; column < depth; column += kPairColumns) {
     Ints dots[Rows][kPairVectors] = {};
     for (int block = 0; block < blocks; ++block) {
       Record<T> record(layer, run, first_block + block);
-      Record<T> later(layer, run, min(first_block + block + kSpanBlocks, last_block));
+      Record<T> later(layer, later_run, min(later_first + block, later_last));
       __builtin_prefetch(later.key_steps + column % 64, 0, 2);
       dot_table(dots, weights[0] + block * kBlockTokens, kSpanTokens,
                 record.values + column / 32 * 32 * kBlockTokens + column % 32 * 2,
@@ -141,7 +149,7 @@ void attend_loaded(const Attention& layer, const QueryTile& tile, const Query* q
     if (queries[row + rows - 1].length <= span * kSpanTokens) continue;
     with_constant<kTileTokens>(rows, [&](auto count) {
       auto attend_some = layer.wide ? attend_rows<count.value, int16_t> : attend_rows<count.value, int8_t>;
-      attend_some(layer, tile.run, queries + row, span, partials + row * (kPartialHeader + layer.depth));
+      attend_some(layer, tile, queries + row, span, partials + row * (kPartialHeader + layer.depth));
     });
   }
 }

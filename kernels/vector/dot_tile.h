@@ -3,12 +3,15 @@
 #pragma once
 
 #include "vector/math.h"
+#include "vector/panel.h"
 
 namespace llmserve {
 namespace {
 
 // Inputs that share a step. Fewer would be more accurate, but each group ends in a rescale.
 constexpr int kGroup = 128;
+
+constexpr int kFewestTokensToPrefetch = 1;
 
 struct alignas(64) IntSlice {
   struct Group {
@@ -29,10 +32,10 @@ INLINE void quantise_slice(const float* x, int depth, int token, IntSlice& slice
 }
 
 template <int Tokens, Format F>
-OUTLINED void multiply_slice(const IntSlice& slice, const uint8_t* weights, int depth, float* sums,
-                             Prefetcher ahead) {
+OUTLINED void multiply_slice(const IntSlice& slice, Strips strips, int depth, float* sums,
+                             const Prefetcher ahead) {
   constexpr int kColumns = kTileVectors * kLanes;
-  constexpr int kRunBytes = kDepthUnit * kPanel / (F == Format::int4 ? 2 : 1);
+  constexpr int kEightBytes = 8 / inputs_in_line(F) * kLineBytes;
   for (int first = 0; first < depth; first += kGroup) {
     const IntSlice::Group& group = slice.groups[first / kGroup];
     int count = min(kGroup, depth - first);
@@ -41,16 +44,15 @@ OUTLINED void multiply_slice(const IntSlice& slice, const uint8_t* weights, int 
       UNROLL for (int t = 0; t < Tokens; ++t)
         UNROLL for (int v = 0; v < kTileVectors; ++v) dots[t][v] = splat(group.start[t]);
 
-      const uint8_t* run = weights + first / kDepthUnit * kRunBytes;
+      Strips run = {strips.at(column) + first / 8 * kEightBytes, strips.stride};
       int input = 0;
       do {
-        ahead.advance<kPanel / kColumns>();
+        ahead.fetch<kColumns>(first + input, column);
         // Unrolled any further, gcc shuffles the sums between registers, or spills them.
-        _Pragma("GCC unroll 1") for (int i = 0; i < kDepthUnit; i += 8, run += kRunBytes / 4) {
+        _Pragma("GCC unroll 1") for (int i = 0; i < kDepthUnit; i += 8, run.first += kEightBytes) {
           UNROLL for (int step = 0; step < 2; ++step) {
             Bytes w[kTileVectors];
-            UNROLL for (int v = 0; v < kTileVectors; ++v)
-              w[v] = load_weights<F>(run, step, column + v * kLanes);
+            UNROLL for (int v = 0; v < kTileVectors; ++v) w[v] = run.weights<F>(step, v * kLanes);
             if (Tokens <= 4) asm volatile("" ::: "memory");  // or each token loads them again
             UNROLL for (int t = 0; t < Tokens; ++t) {
               Ints quad = splat(load<int32_t>(group.values[t] + input + i + 4 * step));

@@ -30,6 +30,11 @@ INLINE const float* head_of(const Attention& layer, const HeadRun& run, int toke
   return run.qkv + (size_t(token) * (layer.heads + 2 * layer.kv_heads) + head) * layer.head_dim;
 }
 
+// Tokens lie too far apart for the hardware to see them coming.
+INLINE void prefetch_head(const Attention& layer, const float* head) {
+  for (int i = 0; i < layer.head_dim; i += 16) __builtin_prefetch(head + i, 0, 2);
+}
+
 INLINE void copy_padded(const Attention& layer, const float* __restrict head, float* __restrict x) {
   int i = 0;
   for (; i + kLanes <= layer.head_dim; i += kLanes) store(x + i, load(head + i));
@@ -54,6 +59,8 @@ inline void load_positioned(const Attention& layer, const HeadRun& run, int toke
   }
 }
 
+constexpr int kTokensAhead = 4;
+
 template <class T>
 void store_run(const Attention& layer, const HeadRun& run) {
   const float* scale = layer.key_scale + run.kv_head * layer.head_dim;
@@ -64,6 +71,10 @@ void store_run(const Attention& layer, const HeadRun& run) {
     int position = run.first_position + token, slot = position % kBlockTokens;
     Record<T> record(layer, run, position / kBlockTokens);
 
+    if (token + kTokensAhead < run.tokens) {
+      prefetch_head(layer, head_of(layer, run, token + kTokensAhead, key_head));
+      prefetch_head(layer, head_of(layer, run, token + kTokensAhead, key_head + layer.kv_heads));
+    }
     load_positioned(layer, run, token, key_head, layer.key_norm, x);
     for (int i = 0; i < layer.head_dim; ++i) x[i] *= scale[i];
     hadamard(x, depth, head_rotation(layer));

@@ -82,17 +82,6 @@ INLINE float max_of_lanes(Floats x) {
   return x[0];
 }
 
-// Asks for the weights that come next, a few cache lines for every 32 inputs multiplied.
-struct Prefetcher {
-  const uint8_t* next;
-  int lines;
-
-  template <int Shares = 1>
-  INLINE void advance() {
-    for (int line = 0; line < lines; line += Shares, next += 64) __builtin_prefetch(next, 0, 2);
-  }
-};
-
 // Each instruction set's header defines these.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 INLINE Ints dot_pairs(Ints sum, Shorts a, Shorts b);  // adds a[2i] b[2i] + a[2i+1] b[2i+1] to lane i
@@ -102,22 +91,6 @@ INLINE void store_narrow(int8_t* to, Ints x);
 INLINE void store_narrow(int16_t* to, Ints x);
 
 INLINE Shorts load_pairs(const int16_t* from) { return load<Shorts>(from); }
-
-struct Int4Table {
-  alignas(16) uint8_t biased[16] = {};
-  constexpr Int4Table() {
-    for (int code = 0; code < 16; ++code) biased[code] = kInt4Levels[code] + 128;
-  }
-};
-constexpr Int4Table kInt4Table;
-
-// The weights, plus 128, of kLanes outputs from `column` on, for inputs 4 * step to 4 * step + 3.
-template <Format F>
-INLINE Bytes load_weights(const uint8_t* panel, int step, int column) {
-  if constexpr (F == Format::int8) return load<Bytes>(panel + (step * kPanel + column) * 4);
-  Words codes = load<Words>(panel + (step / 2 * kPanel + column) * 4);
-  return look_up(kInt4Table.biased, (Bytes)((step % 2 ? codes >> 4 : codes) & 0x0f0f0f0f));
-}
 
 // Calls `work` with a type whose `value` is `count`, so that loops over it unroll into registers.
 template <int N>

@@ -1,4 +1,4 @@
-// The fastest read of memory that we know, as the yardstick for decode.
+// Plain reads of memory, the fastest of which is the yardstick for decode.
 #pragma once
 
 #include "vector/lanes.h"
@@ -6,12 +6,17 @@
 namespace llmserve {
 namespace {
 
-// With a lead of 0, the hardware's prefetcher is left to itself.
-uint32_t read_through(const uint8_t* data, size_t bytes, size_t lead_bytes) {
+// Reads `streams` equal parts side by side. With no lead, the hardware's prefetcher is left alone.
+uint32_t read_through(const uint8_t* data, size_t bytes, int streams, size_t lead_bytes) {
+  constexpr int kTurnBytes = 256;
+  size_t part = bytes / streams;
   Words mixed = {};
-  for (size_t line = 0; line + 64 <= bytes; line += 64) {
-    if (lead_bytes) __builtin_prefetch(data + line + lead_bytes, 0, 2);
-    UNROLL for (int i = 0; i < 64; i += kVectorBytes) mixed ^= load<Words>(data + line + i);
+  for (size_t done = 0; done + kTurnBytes <= part; done += kTurnBytes) {
+    for (const uint8_t* turn = data + done; turn < data + bytes; turn += part) {
+      if (lead_bytes)
+        UNROLL for (int i = 0; i < kTurnBytes; i += 64) __builtin_prefetch(turn + i + lead_bytes, 0, 2);
+      UNROLL for (int i = 0; i < kTurnBytes; i += kVectorBytes) mixed ^= load<Words>(turn + i);
+    }
   }
   return sum_of_lanes(mixed);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "vector/math.h"
+#include "vector/panel.h"
 
 namespace llmserve {
 namespace {
@@ -9,8 +10,8 @@ namespace {
 // Up to this many tokens, 4-bit weights are widened in registers; beyond, once into a buffer.
 constexpr int kDirectInt4Tokens = 4;
 
-// How far ahead of a lone tile the weights are asked for: about what arrives in a memory latency.
-constexpr int kLeadBytes = 4096;
+// How far ahead of a lone tile each strip is asked for: about what arrives in a memory latency.
+constexpr int kLeadBytes = 1024;
 
 struct alignas(64) FloatSlice {
   float values[kTileTokens][kSlice + 16];  // padded, so that the tokens fall in different cache sets
@@ -40,12 +41,13 @@ void prepare_token(const Matrix& matrix, const float* x, int token, uint8_t* til
 }
 
 template <int Tokens>
-void multiply_bf16(const FloatSlice& slice, const uint8_t* weights, int depth, float* sums,
-                   Prefetcher ahead) {
+void multiply_bf16(const FloatSlice& slice, Strips strips, int depth, float* sums,
+                   const Prefetcher ahead) {
   constexpr int kColumns = kTileVectors * kLanes;
   for (int first = 0; first < depth; first += kDepthUnit) {
     for (int column = 0; column < kPanel; column += kColumns) {
-      ahead.advance<kPanel / kColumns>();
+      ahead.fetch<kColumns>(first, column);
+      const Strips run = strips.from(column);
       Floats dots[Tokens][kTileVectors];
       UNROLL for (int t = 0; t < Tokens; ++t)
         UNROLL for (int v = 0; v < kTileVectors; ++v)
@@ -54,7 +56,7 @@ void multiply_bf16(const FloatSlice& slice, const uint8_t* weights, int depth, f
         UNROLL for (int half = 0; half < 2; ++half) {
           Floats w[kTileVectors];
           UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            Words both = load<Words>(weights + pair * 2 * kPanel + (column + v * kLanes) * 4);
+            Words both = load<Words>(run.at(v * kLanes) + pair * (kLineBytes / 2));
             w[v] = (Floats)(half ? both & 0xffff0000 : both << 16);
           }
           UNROLL for (int t = 0; t < Tokens; ++t)
@@ -70,58 +72,61 @@ void multiply_bf16(const FloatSlice& slice, const uint8_t* weights, int depth, f
   }
 }
 
-void expand_int4(const uint8_t* codes, int depth, uint8_t* out) {
-  for (int first = 0; first < depth; first += 8, codes += 4 * kPanel) {
-    UNROLL for (int step = 0; step < 2; ++step)
-      UNROLL for (int column = 0; column < kPanel; column += kLanes, out += kVectorBytes)
-        store(out, load_weights<Format::int4>(codes, step, column));
+Strips expand_int4(Strips codes, int depth, uint8_t* out) {
+  const Strips expanded = {out, size_t(depth) * kStrip};
+  for (int first = 0; first < depth; first += 8, codes.first += kLineBytes, out += 2 * kLineBytes) {
+    UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+      uint8_t* to = out + column / kStrip * expanded.stride + column % kStrip * 4;
+      store(to, codes.weights<Format::int4>(0, column));
+      store(to + kLineBytes, codes.weights<Format::int4>(1, column));
+    }
   }
+  return expanded;
 }
 
 void write_outputs(const Matrix& matrix, const PanelTask& task) {
-  const float* scale = matrix.row_scale + task.panel * kPanel;
-  const float* bias = matrix.bias + task.panel * kPanel;
-  int width = matrix.gated ? kPanel / 2 : kPanel;
-  int columns = min(width, matrix.outputs - task.panel * width);
+  auto output_of = [&](int column) {
+    return (column / kStrip * matrix.panels + task.panel) * kStrip + column % kStrip;
+  };
   for (int t = 0; t < task.tokens; ++t) {
-    const float* sums = task.sums + t * kPanel;
-    float* out = task.out + t * task.out_stride + task.panel * width;
-    auto scaled = [&](int i) { return multiply_add(load(sums + i), load(scale + i), load(bias + i)); };
-    for (int i = 0; i < columns; i += kLanes) {
-      Floats y = matrix.gated ? silu(scaled(i)) * scaled(i + width) : scaled(i);
-      if (i + kLanes <= columns) {
-        store(out + i, task.add ? y + load(out + i) : y);
-      } else {
-        for (int j = i; j < columns; ++j) out[j] = task.add ? y[j - i] + out[j] : y[j - i];
-      }
+    auto scaled = [&](int column) {
+      int row = output_of(column);
+      return multiply_add(load(task.sums + t * kPanel + column), load(matrix.row_scale + row),
+                          load(matrix.bias + row));
+    };
+    UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+      if (matrix.gated && column == kPanel / 2) break;
+      Floats y = matrix.gated ? silu(scaled(column)) * scaled(column + kPanel / 2) : scaled(column);
+      float* out = task.out + t * task.out_stride + output_of(column);
+      int room = matrix.outputs - output_of(column);
+      if (room >= kLanes) store(out, task.add ? y + load(out) : y);
+      else for (int i = 0; i < room; ++i) out[i] = task.add ? y[i] + out[i] : y[i];
     }
   }
 }
 
 void multiply_panel(const Matrix& matrix, const PanelTask& task) {
   Format format = matrix.format;
-  int input_bytes = format == Format::int4 ? kPanel / 2 : format == Format::int8 ? kPanel : 2 * kPanel;
+  size_t input_bytes = kLineBytes / inputs_in_line(format), strip_bytes = matrix.depth * input_bytes;
   int tiles = (task.tokens + kTileTokens - 1) / kTileTokens;
   bool expands = format == Format::int4 && task.tokens > kDirectInt4Tokens;
   bool streams = tiles == 1 && !expands;
   // The tiles share the fetching of the next slice, which hides it behind their arithmetic.
-  int lines = (kDepthUnit * input_bytes / 64 + tiles - 1) / tiles;
-  lines = (lines + 3) / 4 * 4;
+  int lines = (kDepthUnit / inputs_in_line(format) + tiles - 1) / tiles;
+  if (streams && task.tokens < kFewestTokensToPrefetch) lines = 0;
 
   __builtin_memset(task.sums, 0, sizeof(float) * task.tokens * kPanel);
   for (int first = 0; first < matrix.depth; first += kSlice) {
     int depth = min(kSlice, matrix.depth - first);
-    const uint8_t* weights = matrix.weights + (size_t(task.panel) * matrix.depth + first) * input_bytes;
-    const uint8_t* next = weights + (streams ? kLeadBytes : depth * input_bytes);
-    const uint8_t* fetched_enough = next + depth * input_bytes;
-    if (expands) {
-      expand_int4(weights, depth, task.expanded);
-      weights = task.expanded;
-    }
+    Strips weights = {matrix.weights + task.panel * strip_bytes + first * input_bytes,
+                      matrix.panels * strip_bytes};
+    Strips later = {weights.first + (streams ? kLeadBytes : depth * input_bytes), weights.stride};
+    const uint8_t* fetched_enough = later.first + depth * input_bytes;
+    if (expands) weights = expand_int4(weights, depth, task.expanded);
     const uint8_t* tile = task.prepared + first / kSlice * task.slice_stride;
     for (int token = 0; token < task.tokens; token += kTileTokens, tile += tile_bytes(format)) {
-      Prefetcher ahead = {next, next < fetched_enough ? lines : 0};
-      next += ahead.lines * 64 * (depth / kDepthUnit);
+      Prefetcher ahead = {later, later.first < fetched_enough ? lines : 0};
+      later.first += ahead.lines * kLineBytes * (depth / kDepthUnit);
       float* sums = task.sums + token * kPanel;
       auto& ints = *reinterpret_cast<const IntSlice*>(tile);
       with_constant<kTileTokens>(task.tokens - token, [&](auto count) {

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+STRIP: int
 PANEL: int
 DEPTH_UNIT: int
 MAX_ROTATION: int
@@ -20,8 +21,8 @@ class Rows:
 class Matrix:
     """y = row_scale * (weights . hadamard(x * input_scale - input_shift)) + bias.
 
-    With `norm_eps`, x is first divided by its root mean square. A `gated` matrix has 32 gates and
-    32 values in each panel, and gives silu(gate) * value.
+    With `norm_eps`, x is first divided by its root mean square. A `gated` matrix has gates in its
+    first half and values in its second, and gives silu(gate) * value.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from llmserve._kernels import LANE_NORM, PANEL, Matrix, Rows
+from llmserve._kernels import LANE_NORM, PANEL, STRIP, Matrix, Rows
 from llmserve.engine.arrays import from_bfloat16, round_up, to_bfloat16
 from llmserve.engine.packing import Packer, rotation_block, round_int8, unpack_int8
 
@@ -19,10 +19,10 @@ def pack(w, weights):
 
 
 def matrix_of(w, weights, /, **changes):
-    panels, row_scale = pack(w, weights)
+    strips, row_scale = pack(w, weights)
     arguments = {
         "format": weights,
-        "weights": panels,
+        "weights": strips,
         "outputs": len(w),
         "row_scale": row_scale,
         "bias": np.zeros_like(row_scale),
@@ -68,8 +68,8 @@ def test_norm_scale_shift_bias_and_add(team, weights):
 def test_gated(team):
     w = from_bfloat16(to_bfloat16(normal(0, 128, 96)))
     x = normal(1, 9, 96) * np.logspace(-2, 2, 9, dtype=np.float32)[:, None]
-    y = (x.astype(np.float64) @ w.T).reshape(9, 2, 2, 32)
-    expected = (y[:, :, 0] * (1 + np.tanh(y[:, :, 0] / 2)) / 2 * y[:, :, 1]).reshape(9, 64)
+    gates, values = np.split(x.astype(np.float64) @ w.T, 2, axis=1)
+    expected = gates * (1 + np.tanh(gates / 2)) / 2 * values
     got = apply(team, matrix_of(w, "bf16", outputs=50, gated=True), x, 50)
     assert max(map(error, got, expected[:, :50])) < 1e-5
 
@@ -82,8 +82,8 @@ def test_extreme_values_neither_saturate_nor_wrap(team):
     patterns += [rng.choice([-1, 1], 32) * (rng.random(32) < 0.05 + i / 24) for i in range(24)]
     w = np.tile(np.array(patterns + [-1.0 * p for p in patterns], np.float32), 72)
     codes, row_scale = round_int8(w)
-    panels = codes.reshape(PANEL, -1, 4).transpose(1, 0, 2).reshape(1, -1)
-    matrix = matrix_of(w, "int8", weights=panels, row_scale=row_scale, rotation=1)
+    strips = codes.reshape(4, STRIP, -1, 4).swapaxes(1, 2).reshape(4, -1)
+    matrix = matrix_of(w, "int8", weights=strips, row_scale=row_scale, rotation=1)
     rounded = (codes - 128.0) * row_scale[:, None]
     worst = np.abs(w) @ np.abs(w).T
     assert (np.abs(apply(team, matrix, w, PANEL) - w @ rounded.T) <= 0.015 * worst).all()
@@ -121,8 +121,8 @@ def test_int4_steers_its_error_away_from_what_the_inputs_share(team):
     samples, x = (
         normal(seed, 200, 4) @ shared + 0.1 * normal(seed + 1, 200, 512) for seed in (2, 4)
     )
-    panels, row_scale = Packer("int4", samples)(w)
-    steered = matrix_of(w, "int4", weights=panels, row_scale=row_scale)
+    strips, row_scale = Packer("int4", samples)(w)
+    steered = matrix_of(w, "int4", weights=strips, row_scale=row_scale)
     errors = [
         error(apply(team, matrix, x, 64), x @ w.T) for matrix in (steered, matrix_of(w, "int4"))
     ]

@@ -81,7 +81,7 @@ def test_a_model_larger_than_a_node_spans_nodes_or_is_refused(build):
 
 def test_conversion_must_fit_unless_it_is_done(build):
     with pytest.raises(NothingFitsError, match="converting the weights"):
-        plan_for(build(runs(2), node_gib=1), "SmolLM2-135M")
+        plan_for(build(runs(2)), WIDE_AND_SHALLOW, memory_bytes=2**30)
 
 
 def test_cores_on_one_node_may_borrow_other_nodes_memory(build):

@@ -85,7 +85,7 @@ def test_sizes_by_format():
 
     layers, table = 6.979e9, 128256 * 4096
     assert footprint("int8").weights_bytes == pytest.approx(layers + 3 * table, rel=0.005)
-    assert footprint("int4").weights_bytes == pytest.approx(layers / 2 + 3 * table, rel=0.005)
+    assert footprint("int4").weights_bytes == pytest.approx(layers / 2 + 2 * table, rel=0.005)
     assert footprint("bf16").weights_bytes == pytest.approx(2 * layers + 4 * table, rel=0.005)
     assert footprint("int8").kv_token_bytes == 32 * 8 * (256 + 8)
     assert footprint("int8", "int16").kv_token_bytes == 32 * 8 * (512 + 8)

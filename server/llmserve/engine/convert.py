@@ -1,6 +1,7 @@
 """Converts a checkpoint to the kernels' layout, a few thousand rows in memory at a time."""
 
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +18,7 @@ from llmserve.engine.weight_file import WeightWriter
 from llmserve.hub import fetch_config
 
 _CHUNK_VALUES = 1 << 20  # NumPy's passes over a chunk then stay in the cache
-_GATES = PANEL // 2
+_GATES = PANEL // 2  # in a panel, beside as many values
 
 
 def convert(
@@ -96,17 +97,13 @@ class _Converter:
         gate, gate_bias = self._linear(f"{prefix}mlp.gate_proj", shape.intermediate, shape.hidden)
         up, up_bias = self._linear(f"{prefix}mlp.up_proj", shape.intermediate, shape.hidden)
         norm = self._checkpoint.tensor(f"{prefix}post_attention_layernorm.weight", shape.hidden)
-        both = self._write_linear(
-            f"{layer}.gate_up",
-            lambda: map(_gates_beside_values, _stacked(gate)(), _stacked(up)()),
-            _gates_beside_values(gate_bias, up_bias),
-            x,
-            norm.rows(),
-        ).reshape(len(x), -1, 2, _GATES)
-        gates, values = both[:, :, 0], both[:, :, 1]
-        inner = (gates / (1 + np.exp(-gates.clip(-40, 40))) * values).reshape(len(x), -1)
+        padding = (0, -shape.intermediate % _GATES)
+        bias = np.concatenate([np.pad(gate_bias, padding), np.pad(up_bias, padding)])
+        rows = _stacked(gate, up, unit=_GATES)
+        both = self._write_linear(f"{layer}.gate_up", rows, bias, x, norm.rows())
+        gates, values = (half[:, : shape.intermediate] for half in np.split(both, 2, axis=1))
+        inner = gates / (1 + np.exp(-gates.clip(-40, 40))) * values
         down, bias = self._linear(f"{prefix}mlp.down_proj", shape.hidden, shape.intermediate)
-        inner = inner[:, : shape.intermediate]
         return self._write_linear(f"{layer}.down", _stacked(down), bias, inner)
 
     def _linear(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Floats]:
@@ -124,25 +121,19 @@ class _Converter:
         return np.concatenate([x @ chunk.T for chunk in chunks()], axis=1) + bias
 
 
-def _stacked(*tensors: Tensor) -> Chunks:
-    """The tensors' rows, one tensor after the other."""
-    chunk_rows = round_up(_CHUNK_VALUES // tensors[0].shape[1], PANEL)
-    starts = np.cumsum([0, *(tensor.shape[0] for tensor in tensors)]).tolist()
+def _stacked(*tensors: Tensor, unit: int = 1) -> Chunks:
+    """The tensors' rows, one tensor after the other, each padded to a multiple of `unit`."""
+    width = tensors[0].shape[1]
+    chunk_rows = round_up(_CHUNK_VALUES // width, PANEL)
+    *starts, total = accumulate((round_up(tensor.shape[0], unit) for tensor in tensors), initial=0)
 
     def chunks() -> Iterator[Floats]:
-        for first in range(0, starts[-1], chunk_rows):
-            parts = [
-                tensor.rows(max(0, first - start), first + chunk_rows - start)
-                for tensor, start in zip(tensors, starts, strict=False)
-                if start < first + chunk_rows and first < start + tensor.shape[0]
-            ]
-            yield parts[0] if len(parts) == 1 else np.concatenate(parts)
+        for first in range(0, total, chunk_rows):
+            chunk = np.zeros((min(chunk_rows, total - first), width), np.float32)
+            for tensor, start in zip(tensors, starts, strict=True):
+                low, high = max(first, start), min(first + chunk_rows, start + tensor.shape[0])
+                if low < high:
+                    chunk[low - first : high - first] = tensor.rows(low - start, high - start)
+            yield chunk
 
     return chunks
-
-
-def _gates_beside_values(gates: Floats, values: Floats) -> Floats:
-    """Alternate the two, half a panel at a time."""
-    padding = [(0, -len(gates) % _GATES)] + [(0, 0)] * (gates.ndim - 1)
-    halves = [np.pad(x, padding).reshape(-1, _GATES, *x.shape[1:]) for x in (gates, values)]
-    return np.concatenate(halves, axis=1).reshape(-1, *gates.shape[1:])

@@ -17,7 +17,7 @@ def write_embedding(
     """
     row_scales = []
 
-    def panels() -> Iterator[Bytes]:
+    def strips() -> Iterator[Bytes]:
         for chunk in chunks():
             packed, row_scale = Packer("int8", chunk)(chunk)
             row_scales.append(row_scale)
@@ -28,7 +28,7 @@ def write_embedding(
     elif tied_head_scale is not None:
         writer.write("head.column_scale", tied_head_scale)
     else:
-        writer.write_parts("embedding.weights", panels())
+        writer.write_parts("embedding.weights", strips())
         writer.write_parts("embedding.row_scale", row_scales)
 
 

@@ -43,14 +43,14 @@ def write_linear(
     pack = Packer(weights, (samples - shift) * scale)
     row_scales, shifted = [], []
 
-    def panels() -> Iterator[Bytes]:
+    def strips() -> Iterator[Bytes]:
         for chunk in chunks():
             packed, row_scale = pack(chunk / scale)
             row_scales.append(row_scale)
             shifted.append(chunk @ shift)
             yield packed
 
-    writer.write_parts(f"{name}.weights", panels())
+    writer.write_parts(f"{name}.weights", strips())
     writer.write_parts(f"{name}.row_scale", row_scales)
     writer.write(f"{name}.bias", np.pad(bias + np.concatenate(shifted), (0, -len(bias) % PANEL)))
     writer.write(f"{name}.input_scale", scale if norm is None else scale * norm)

@@ -1,11 +1,11 @@
-"""Balances, rotates and rounds rows of weights, and lays them out in the kernels' panels."""
+"""Balances, rotates and rounds rows of weights, and lays them out in the kernels' strips."""
 
 from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
-from llmserve._kernels import DEPTH_UNIT, LANE_NORM, MAX_ROTATION, PANEL
+from llmserve._kernels import DEPTH_UNIT, LANE_NORM, MAX_ROTATION, PANEL, STRIP
 from llmserve.engine.arrays import Bytes, Floats, round_up, to_bfloat16
 from llmserve.engine.int4 import Int4Rounder
 
@@ -58,7 +58,7 @@ class Packer:
             self._round = Int4Rounder(rotate(_padded(samples, 1), self._block))
 
     def __call__(self, rows: Floats) -> tuple[Bytes, Floats]:
-        """The panels that hold `rows`, and each row's scale."""
+        """The strips that hold `rows`, and each row's scale."""
         rows = _padded(rows, PANEL)
         if self._weights == "bf16":
             return _interleave(to_bfloat16(rows).view(np.uint8)), np.ones(len(rows), np.float32)
@@ -71,10 +71,10 @@ def _padded(rows: Floats, row_unit: int) -> Floats:
     return np.pad(rows, ((0, extra[0]), (0, extra[1]))) if any(extra) else rows
 
 
-def unpack_int8(panels: Bytes, row_scale: Floats, rows: list[int]) -> Floats:
+def unpack_int8(strips: Bytes, row_scale: Floats, rows: list[int]) -> Floats:
     """Some of the rows that were packed, as nearly as they can be recovered."""
-    panel, slot = np.divmod(rows, PANEL)
-    codes = panels.view(np.uint32).reshape(len(panels), -1, PANEL)[panel, :, slot].view(np.uint8)
+    strip, slot = np.divmod(rows, STRIP)
+    codes = strips.view(np.uint32).reshape(len(strips), -1, STRIP)[strip, :, slot].view(np.uint8)
     # Whole numbers add exactly in any order, so the result is the same in any batch.
     rotated = rotate(codes - np.float32(128), rotation_block(codes.shape[1], "int8"))
     return rotated * row_scale[rows, None]
@@ -97,6 +97,6 @@ def _lanes() -> Floats:
 
 
 def _interleave(codes: Bytes) -> Bytes:
-    """[row][bytes] to [panel][bytes / 4][row in panel][4]."""
-    quads = codes.view(np.uint32).reshape(len(codes) // PANEL, PANEL, -1)
+    """[row][bytes] to [strip][bytes / 4][row in strip][4]."""
+    quads = codes.view(np.uint32).reshape(len(codes) // STRIP, STRIP, -1)
     return quads.transpose(0, 2, 1).reshape(len(quads), -1).view(np.uint8)

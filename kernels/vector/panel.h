@@ -1,0 +1,58 @@
+// How the tiles reach a panel's weights.
+#pragma once
+
+#include "vector/lanes.h"
+
+namespace llmserve {
+namespace {
+
+constexpr int kLineBytes = 4 * kStrip;  // a cache line: a 32-bit lane for each output of a strip
+
+constexpr int inputs_in_line(Format format) {
+  return format == Format::int4 ? 8 : format == Format::int8 ? 4 : 2;
+}
+
+struct Int4Table {
+  alignas(16) uint8_t biased[16] = {};
+  constexpr Int4Table() {
+    for (int code = 0; code < 16; ++code) biased[code] = kInt4Levels[code] + 128;
+  }
+};
+constexpr Int4Table kInt4Table;
+
+// A place in the four strips of a panel.
+struct Strips {
+  const uint8_t* first;
+  size_t stride;
+
+  INLINE const uint8_t* at(unsigned column) const {
+    return first + column / kStrip * stride + column % kStrip * 4;
+  }
+
+  INLINE Strips from(int column) const { return {at(column), stride}; }
+
+  // The weights, plus 128, of kLanes outputs from `column` on, for inputs 4 * step to 4 * step + 3.
+  template <Format F>
+  INLINE Bytes weights(int step, int column) const {
+    if constexpr (F == Format::int8) return load<Bytes>(at(column) + step * kLineBytes);
+    Words codes = load<Words>(at(column) + step / 2 * kLineBytes);
+    return look_up(kInt4Table.biased, (Bytes)((step % 2 ? codes >> 4 : codes) & 0x0f0f0f0f));
+  }
+};
+
+// Asks for weights that come later: `lines` of each strip for every 32 inputs multiplied.
+struct Prefetcher {
+  Strips later;
+  int lines;
+
+  template <int Columns>
+  INLINE void fetch(int input, int column) const {
+    const uint8_t* start = later.at(column) + input / kDepthUnit * lines * kLineBytes;
+    for (int line = 0; line < lines; ++line)
+      UNROLL for (int strip = 0; strip * kStrip < Columns; ++strip)
+        __builtin_prefetch(start + strip * later.stride + line * kLineBytes, 0, 2);
+  }
+};
+
+}  // namespace
+}  // namespace llmserve
