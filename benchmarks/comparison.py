@@ -79,11 +79,11 @@ class Comparison:
     def _run_row(self, row: Row, engines: list[str], round_number: int) -> None:
         if not engines:
             return
-        limits = self.measure_limits()
         rng = random.Random(f"{row.name} {round_number}")
         lengths = [(row.prompt_tokens, row.output_tokens)] * row.clients
         jobs = random_jobs(lengths, self._ordinary_ids, rng)
         for name in engines:
+            limits = self.measure_limits()  # for each sample: they drift within a minute
             began_s = time.monotonic()
             try:
                 figures = self._measure(name, row, jobs)

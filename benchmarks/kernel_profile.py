@@ -17,6 +17,7 @@ from llmserve.engine.weight_file import WeightFile
 from llmserve.hub import fetch_model
 
 LAYER_KERNELS = ("qkv", "attention", "out", "gate_up", "down")
+ROUNDS = 3  # of measuring the limits and then the step
 DEFAULT_STEPS = ["1x1@128", "16x1@192", "1x512@0", "1x1@4096", "1x256@3840"]
 
 
@@ -94,10 +95,15 @@ def profile(options: argparse.Namespace, sequences: int, tokens: int, context: i
         for index in range(sequences)
     ]
     model.logits(model.forward([Chunk([0], 0, [0], 1)]))  # maps the weights
-    bandwidth, peak = read_bandwidth(cpus), int8_peak(cpus)
-    runs, deadline_s = list[dict[str, float]](), time.monotonic() + options.seconds
-    while not runs or time.monotonic() < deadline_s:
+    runs, bandwidths, peaks = list[dict[str, float]](), [], []
+    for _ in range(ROUNDS):
+        bandwidths.append(read_bandwidth(cpus))
+        peaks.append(int8_peak(cpus))
+        deadline_s = time.monotonic() + options.seconds / ROUNDS
         runs.append(time_step(model, team, chunks))
+        while time.monotonic() < deadline_s:
+            runs.append(time_step(model, team, chunks))
+    bandwidth, peak = statistics.median(bandwidths), statistics.median(peaks)
 
     print(
         f"\n{sequences} x {tokens} tokens after {context}, median of {len(runs)}; "

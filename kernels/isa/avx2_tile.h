@@ -107,16 +107,18 @@ OUTLINED void multiply_slice(const IntSlice& slice, Strips strips, int depth, fl
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kStrip) {
       ahead.fetch<kStrip>(input, column);
       asm volatile("" : "+r"(group));  // or gcc keeps each of the group's 60 addresses on the stack
-      __builtin_prefetch(reinterpret_cast<const char*>(group + 3) + 4 * column);
       Shorts dots[Tokens][kTileVectors];
-      UNROLL for (int t = 0; t < Tokens; ++t)
-        UNROLL for (int v = 0; v < kTileVectors; ++v) dots[t][v] = broadcast(group->start[t]);
-
       UNROLL for (int step = 0; step < kGroup / 4; ++step) {
+        if (Tokens > 2) __builtin_prefetch(strip.first + kGroupBytes + step * kLineBytes);
         Bytes w[] = {strip.weights<F>(step, 0), strip.weights<F>(step, kLanes)};
         UNROLL for (int t = 0; t < Tokens; ++t) {
           Shorts quad = broadcast(group->values[t] + 4 * step);
           Shorts left = products(w[0], quad), right = products(w[1], quad);
+          if (step == 0) {
+            dots[t][0] = left;
+            dots[t][1] = right;
+            left = right = broadcast(group->start[t]);
+          }
           add_wrapping(dots[t][0], left);
           add_wrapping(dots[t][1], right);
         }

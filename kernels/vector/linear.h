@@ -84,25 +84,44 @@ Strips expand_int4(Strips codes, int depth, uint8_t* out) {
   return expanded;
 }
 
-void write_outputs(const Matrix& matrix, const PanelTask& task) {
-  auto output_of = [&](int column) {
-    return (column / kStrip * matrix.panels + task.panel) * kStrip + column % kStrip;
+INLINE int output_of(const Matrix& matrix, int panel, int column) {
+  return (column / kStrip * matrix.panels + panel) * kStrip + column % kStrip;
+}
+
+INLINE void prefetch_outputs(const Matrix& matrix, int panel, const float* row) {
+  for (int column = 0; column < (matrix.gated ? kPanel / 2 : kPanel); column += kStrip)
+    __builtin_prefetch(row + output_of(matrix, panel, column), 1);
+}
+
+INLINE void write_outputs(const Matrix& matrix, int panel, const float* sums, bool add, float* row) {
+  auto scaled = [&](int column) {
+    int output = output_of(matrix, panel, column);
+    return multiply_add(load(sums + column), load(matrix.row_scale + output),
+                        load(matrix.bias + output));
   };
-  for (int t = 0; t < task.tokens; ++t) {
-    auto scaled = [&](int column) {
-      int row = output_of(column);
-      return multiply_add(load(task.sums + t * kPanel + column), load(matrix.row_scale + row),
-                          load(matrix.bias + row));
-    };
-    UNROLL for (int column = 0; column < kPanel; column += kLanes) {
-      if (matrix.gated && column == kPanel / 2) break;
-      Floats y = matrix.gated ? silu(scaled(column)) * scaled(column + kPanel / 2) : scaled(column);
-      float* out = task.out + t * task.out_stride + output_of(column);
-      int room = matrix.outputs - output_of(column);
-      if (room >= kLanes) store(out, task.add ? y + load(out) : y);
-      else for (int i = 0; i < room; ++i) out[i] = task.add ? y[i] + out[i] : y[i];
-    }
+  UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+    if (matrix.gated && column == kPanel / 2) break;
+    Floats y = matrix.gated ? silu(scaled(column)) * scaled(column + kPanel / 2) : scaled(column);
+    int output = output_of(matrix, panel, column), room = matrix.outputs - output;
+    float* out = row + output;
+    if (room >= kLanes) store(out, add ? y + load(out) : y);
+    else for (int i = 0; i < room; ++i) out[i] = add ? y[i] + out[i] : y[i];
   }
+}
+
+void multiply_tile(Format format, int tokens, const uint8_t* tile, Strips weights, int depth,
+                   float* sums, Prefetcher ahead) {
+  with_constant<kTileTokens>(tokens, [&](auto count) {
+    constexpr int kTokens = count.value;
+    auto& ints = *reinterpret_cast<const IntSlice*>(tile);
+    if (format == Format::bf16) {
+      multiply_bf16<kTokens>(*reinterpret_cast<const FloatSlice*>(tile), weights, depth, sums, ahead);
+    } else if (format == Format::int8) {
+      multiply_slice<kTokens, Format::int8>(ints, weights, depth, sums, ahead);
+    } else if constexpr (kTokens <= kDirectInt4Tokens) {
+      multiply_slice<kTokens, Format::int4>(ints, weights, depth, sums, ahead);
+    }
+  });
 }
 
 void multiply_panel(const Matrix& matrix, const PanelTask& task) {
@@ -115,7 +134,6 @@ void multiply_panel(const Matrix& matrix, const PanelTask& task) {
   int lines = (kDepthUnit / inputs_in_line(format) + tiles - 1) / tiles;
   if (streams && task.tokens < kFewestTokensToPrefetch) lines = 0;
 
-  __builtin_memset(task.sums, 0, sizeof(float) * task.tokens * kPanel);
   for (int first = 0; first < matrix.depth; first += kSlice) {
     int depth = min(kSlice, matrix.depth - first);
     Strips weights = {matrix.weights + task.panel * strip_bytes + first * input_bytes,
@@ -127,22 +145,17 @@ void multiply_panel(const Matrix& matrix, const PanelTask& task) {
     for (int token = 0; token < task.tokens; token += kTileTokens, tile += tile_bytes(format)) {
       Prefetcher ahead = {later, later.first < fetched_enough ? lines : 0};
       later.first += ahead.lines * kLineBytes * (depth / kDepthUnit);
-      float* sums = task.sums + token * kPanel;
-      auto& ints = *reinterpret_cast<const IntSlice*>(tile);
-      with_constant<kTileTokens>(task.tokens - token, [&](auto count) {
-        constexpr int kTokens = count.value;
-        if (format == Format::bf16) {
-          auto& floats = *reinterpret_cast<const FloatSlice*>(tile);
-          multiply_bf16<kTokens>(floats, weights, depth, sums, ahead);
-        } else if (format == Format::int8 || expands) {
-          multiply_slice<kTokens, Format::int8>(ints, weights, depth, sums, ahead);
-        } else if constexpr (kTokens <= kDirectInt4Tokens) {
-          multiply_slice<kTokens, Format::int4>(ints, weights, depth, sums, ahead);
-        }
-      });
+      int tokens = min(kTileTokens, task.tokens - token);
+      int finishing = first + depth == matrix.depth ? tokens : 0;
+      float *sums = task.sums + token * kPanel, *out = task.out + token * task.out_stride;
+      if (first == 0) __builtin_memset(sums, 0, sizeof(float) * tokens * kPanel);
+      for (int t = 0; t < finishing; ++t)
+        prefetch_outputs(matrix, task.panel, out + t * task.out_stride);
+      multiply_tile(expands ? Format::int8 : format, tokens, tile, weights, depth, sums, ahead);
+      for (int t = 0; t < finishing; ++t)
+        write_outputs(matrix, task.panel, sums + t * kPanel, task.add, out + t * task.out_stride);
     }
   }
-  write_outputs(matrix, task);
 }
 
 }  // namespace

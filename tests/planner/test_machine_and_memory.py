@@ -2,7 +2,9 @@
 
 import pytest
 
-from llmserve_planner.planner import NothingFitsError
+from llmserve_planner.catalog import find_model
+from llmserve_planner.planner import NothingFitsError, make_plan
+from llmserve_planner.request import PlanRequest
 from llmserve_planner.topology import read_machine
 from tests.planner.plans import LARGE, MEDIUM, cpu_lists, plan_for
 from tests.planner.sysroots import (
@@ -80,8 +82,11 @@ def test_a_model_larger_than_a_node_spans_nodes_or_is_refused(build):
 
 
 def test_conversion_must_fit_unless_it_is_done(build):
+    wide = find_model("SmolLM2-135M").config | {"num_hidden_layers": 1, "intermediate_size": 2**16}
+    request, machine = PlanRequest("wide"), build(runs(2), node_gib=1)
     with pytest.raises(NothingFitsError, match="converting the weights"):
-        plan_for(build(runs(2)), WIDE_AND_SHALLOW, memory_bytes=2**30)
+        make_plan(request, wide, machine)
+    assert make_plan(request, wide, machine, converted=True).plan.predicted.memory_bytes < 2**30
 
 
 def test_cores_on_one_node_may_borrow_other_nodes_memory(build):

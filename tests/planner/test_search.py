@@ -2,12 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmserve_planner.catalog import find_model
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.layouts import Span
 from llmserve_planner.machine import Core, Machine, Node, Processor
-from llmserve_planner.planner import NothingFitsError, make_plan
-from llmserve_planner.request import PlanRequest
+from llmserve_planner.planner import NothingFitsError
 from tests.planner.plans import LARGE, MEDIUM, SMALL, cpu_lists, plan_for
 from tests.planner.sysroots import GIB
 
@@ -155,11 +153,6 @@ def test_a_refusal_gives_the_cause_and_a_remedy_that_plans(model, flags, cause, 
 def test_flags_that_contradict_the_machine_or_the_model(flags, message):
     with pytest.raises(LlmserveError, match=message):
         plan_for(LAPTOP, **flags)
-
-
-def test_converted_weights_need_no_room_for_conversion():
-    request, config = PlanRequest("m", memory_bytes=GIB), find_model("SmolLM2-135M").config
-    assert make_plan(request, config, LAPTOP, converted=True).plan.predicted.memory_bytes < GIB
 
 
 machines = st.builds(
