@@ -16,7 +16,7 @@ from benchmarks import command_line
 from benchmarks.command_line import positive
 from benchmarks.comparison import Comparison, Limits
 from benchmarks.engines.engine import Engine, Setting, cpu_info
-from benchmarks.engines.llama_cpp import IkLlamaCpp, LlamaCpp
+from benchmarks.engines.llama_cpp import IkLlamaCpp, LlamaCpp, LlamaCppWithoutFlashAttention
 from benchmarks.engines.openvino import OpenVino
 from benchmarks.engines.ours import Llmserve
 from benchmarks.engines.vllm import Vllm
@@ -37,6 +37,7 @@ def catalogue(
     return {
         "llmserve-int8": partial(Llmserve, weights="int8", plan_flags=flags),
         "llama.cpp-q8_0": partial(LlamaCpp, kind="Q8_0"),
+        "llama.cpp-q8_0-no-flash": partial(LlamaCppWithoutFlashAttention, kind="Q8_0"),
         "ik_llama.cpp-q8_0": partial(IkLlamaCpp, kind="Q8_0", server=ik_llama),
         "openvino-int8": partial(OpenVino, weights="int8"),
         "vllm": partial(Vllm, with_zentorch=False, eager=vllm_eager),

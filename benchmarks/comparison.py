@@ -74,7 +74,7 @@ class Comparison:
 
     def _rows_of(self, engine: Engine) -> list[Row]:
         everywhere = self.four_bit_everywhere or not engine.four_bit
-        return [row for row in self.setting.rows if everywhere or row.four_bit]
+        return [r for r in self.setting.rows if (everywhere or r.four_bit) and engine.takes(r)]
 
     def _run_row(self, row: Row, engines: list[str], round_number: int) -> None:
         if not engines:

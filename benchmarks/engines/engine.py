@@ -62,6 +62,9 @@ class Engine(ABC):
         self.four_bit = four_bit
         self.peer = peer
 
+    def takes(self, row: Row) -> bool:
+        return True
+
     @abstractmethod
     def prepare(self) -> Prepared:
         """Installs and converts whatever is missing, or raises CannotRun."""

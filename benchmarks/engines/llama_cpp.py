@@ -84,13 +84,17 @@ class LlamaCpp(Engine):
 
     def _tuning(self, row: Row) -> list[str]:
         # With --cache-ram it would copy each finished request's KV aside, to no use here.
-        flags = ["--cache-ram", "0", "--fit", "off"]
-        cpu_flags = self.setting.cpu_flags
-        if "avx2" in cpu_flags and "avx512f" not in cpu_flags and row.clients == 1:
-            # Tried on Zen 3: flash attention pays only with many streams, and doubles a lone
-            # stream's time per token at long contexts. An 8-bit KV cache halves prefill speed.
-            flags += ["--flash-attn", "off", "--ubatch-size", "128"]
-        return flags
+        return ["--cache-ram", "0", "--fit", "off"]
+
+
+class LlamaCppWithoutFlashAttention(LlamaCpp):
+    """On Zen 3 it prefills more slowly, but decodes a long context much faster."""
+
+    def takes(self, row: Row) -> bool:
+        return "decode" in row.figures
+
+    def _tuning(self, row: Row) -> list[str]:
+        return [*super()._tuning(row), "--flash-attn", "off"]
 
 
 class IkLlamaCpp(LlamaCpp):
