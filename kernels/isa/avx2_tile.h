@@ -100,33 +100,39 @@ template <int Tokens, Format F>
 OUTLINED void multiply_slice(const IntSlice& slice, Strips strips, int depth, float* sums,
                              const Prefetcher ahead) {
   constexpr int kGroupBytes = kGroup / inputs_in_line(F) * kLineBytes;
+  // A lone token has the registers to take all four strips in turn, which keeps more reads going.
+  constexpr int kColumns = Tokens == 1 ? kPanel : kStrip, kVectors = kColumns / kLanes;
   alignas(64) int32_t totals[Tokens][kPanel] = {};
   const IntSlice::Group* group = slice.groups;
   for (int input = 0; input < depth; input += kGroup, ++group, strips.first += kGroupBytes) {
     Strips strip = strips;
-    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kStrip) {
-      ahead.fetch<kStrip>(input, column);
+    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kColumns) {
+      if (Tokens > 1) ahead.fetch<kColumns>(input, column);
       asm volatile("" : "+r"(group));  // or gcc keeps each of the group's 60 addresses on the stack
-      Shorts dots[Tokens][kTileVectors];
+      Shorts dots[Tokens][kVectors];
       UNROLL for (int step = 0; step < kGroup / 4; ++step) {
         if (Tokens > 2) __builtin_prefetch(strip.first + kGroupBytes + step * kLineBytes);
-        Bytes w[] = {strip.weights<F>(step, 0), strip.weights<F>(step, kLanes)};
-        UNROLL for (int t = 0; t < Tokens; ++t) {
-          Shorts quad = broadcast(group->values[t] + 4 * step);
-          Shorts left = products(w[0], quad), right = products(w[1], quad);
-          if (step == 0) {
-            dots[t][0] = left;
-            dots[t][1] = right;
-            left = right = broadcast(group->start[t]);
+        Shorts quad = {};
+        UNROLL for (int v = 0; v < kVectors; v += 2) {
+          Bytes w[] = {strip.weights<F>(step, v * kLanes), strip.weights<F>(step, (v + 1) * kLanes)};
+          UNROLL for (int t = 0; t < Tokens; ++t) {
+            if (v == 0) quad = broadcast(group->values[t] + 4 * step);
+            Shorts left = products(w[0], quad), right = products(w[1], quad);
+            if (step == 0) {
+              dots[t][v] = left;
+              dots[t][v + 1] = right;
+              left = right = broadcast(group->start[t]);
+            }
+            add_wrapping(dots[t][v], left);
+            add_wrapping(dots[t][v + 1], right);
           }
-          add_wrapping(dots[t][0], left);
-          add_wrapping(dots[t][1], right);
         }
+        if (Tokens == 1) asm volatile("" ::: "memory");  // or gcc spills nibbles for the next step
       }
 
       UNROLL for (int t = 0; t < Tokens; ++t) {
         Shorts units = broadcast(group->units[t]);
-        UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
           int32_t* total = totals[t] + column + v * kLanes;
           Ints widened = (Ints)_mm256_madd_epi16((__m256i)dots[t][v], (__m256i)units);
           store(total, load<Ints>(total) + widened);
