@@ -9,14 +9,14 @@ front_end:
 native:
   # Billions of multiply-adds a second on one core, by kernel set. "set/family" overrides "set".
   int8_gmacs:
-    avx2: 110
+    avx2: 90                # measured on shared Zen 3 cores; the others are not measured
     avx512vnni: 200
     avx512vnni/zen5: 300
     avx512vnni/zen5c: 240
     neon: 90
     portable: 10
   bf16_gmacs: 40            # never more than the int8 rate
-  attention_share: {avx2: 0.55, avx512vnni: 0.35, neon: 0.55, portable: 1.0}  # of the int8 rate
+  attention_share: {avx2: 0.35, avx512vnni: 0.35, neon: 0.55, portable: 1.0}  # of the int8 rate
   max_core_gb_s: 16         # a core that multiplies as it reads falls short of a pure read
   costs:
     barriers_per_layer: 10
