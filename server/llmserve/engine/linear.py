@@ -31,7 +31,8 @@ def write_linear(
     `samples` are typical values of x. Their mean goes into the bias, where nothing rounds it.
     Returns the factor that W's columns were divided by.
     """
-    shift, scale = np.zeros_like(samples[0]), np.ones_like(samples[0])
+    shift: Floats = np.zeros_like(samples[0])
+    scale: Floats = np.ones_like(samples[0])
     if weights != "bf16":
         shift = samples.mean(axis=0)
         column_norms = np.sqrt(sum(np.einsum("ij,ij->j", chunk, chunk) for chunk in chunks()))

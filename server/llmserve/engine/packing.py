@@ -23,7 +23,8 @@ def balancing_scale(sizes: Floats, partner_sizes: Floats) -> Floats:
     """
     scale = np.sqrt(_floored(partner_sizes) / _floored(sizes))
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), scale.shape)
-    return signs * scale / scale.mean()
+    signed: Floats = signs * scale / scale.mean()
+    return signed
 
 
 def _floored(sizes: Floats) -> Floats:
