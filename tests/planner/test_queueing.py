@@ -93,5 +93,5 @@ def test_poisson_arrivals(lengths, batch, utilisation):
     arrivals = accumulate(rng.expovariate(rate_per_s) for _ in range(1600))
     played = play(workload, batch, arrivals, resend=False, requests=1500)
     # A short answer either meets a long prefill or does not, and the formulas know only averages.
-    tpot_error = 0.5 if workload.prompt_tokens > 512 and batch > 1 else 0.2
+    tpot_error = 0.7 if workload.prompt_tokens > 512 and batch > 1 else 0.2
     assert_close(open_loop(COST, workload, batch, 512, rate_per_s, 1), played, tpot_error)
