@@ -47,6 +47,7 @@ class InstantBackend:
 
 def main() -> None:
     from benchmarks.engines.engine import SERVED_NAME
+    from llmserve.api.settings import HttpSettings
     from llmserve.cli.live import serve
     from llmserve.launcher.backends import KINDS, BackendKind
     from llmserve_planner.plan_file import read_plan
@@ -57,7 +58,7 @@ def main() -> None:
     options = parser.parse_args()
     plan = read_plan(options.plan)
     KINDS[plan.backend] = BackendKind("benchmarks.instant_server:InstantBackend", (plan.weights,))
-    serve(plan, "127.0.0.1", options.port, None, SERVED_NAME, None, False)
+    serve(plan, HttpSettings(port=options.port, served_model_name=SERVED_NAME))
 
 
 if __name__ == "__main__":

@@ -82,6 +82,7 @@ class Predicted(_Section):
 class Plan(_Section):
     format: Literal[1] = FORMAT
     model: str = Field(min_length=1)  # a hub id, or the absolute path of a folder
+    machine: str | None = None  # made for this cloud size, so `up` maps its CPUs to the real ones
     backend: BackendName = "native"
     backend_python: str | None = None
     weights: WeightFormat = "int8"
@@ -91,6 +92,7 @@ class Plan(_Section):
     speculation: bool = True
     pinned: bool = True  # False: threads float over all the instances' CPUs, and memory is unbound
     front_end_cpus: Ids = []  # empty: the front end shares the instances' cores
+    front_end_processes: Count = 1
     workload: Workload = Workload()
     targets: Targets = Targets()
     instances: list[InstancePlan] = Field(min_length=1)

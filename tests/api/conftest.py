@@ -3,6 +3,7 @@ import openai
 import pytest
 
 from llmserve.api.app import create_app
+from llmserve.api.settings import HttpSettings
 from llmserve.text.model_text import ModelText
 from tests.api.scripted import HELLO, MODEL, WAIT_S, ScriptedGateway, serving
 
@@ -15,7 +16,9 @@ def smollm_text(smollm_dir):
 @pytest.fixture(scope="session")
 def scripted_server(smollm_text):
     gateway = ScriptedGateway(smollm_text)
-    with serving(create_app(gateway, smollm_text, MODEL, api_key="secret")) as address:
+    with serving(
+        create_app(gateway, smollm_text, MODEL, HttpSettings(api_key="secret"))
+    ) as address:
         yield gateway, address
 
 

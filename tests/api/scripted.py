@@ -80,7 +80,6 @@ class ScriptedGateway:
         self.tokens_per_output = 1
         self.cached_tokens = 0
         self.pause_at = self.fail_at = self.refusal = None
-        self.refuse_after = 0
         self.end = "length"  # of a script that has no stop token
         self.say("Hello there, world")
 
@@ -94,18 +93,19 @@ class ScriptedGateway:
     def healthy(self):
         return self.is_healthy
 
-    def status(self):
+    async def status(self):
         return {"instances": [{"state": "ready"}]}
 
-    def metrics_text(self):
+    async def metrics_text(self):
         return b"vllm:generation_tokens_total 3.0\n"
 
-    def submit(self, request, arrived_s):
-        if self.refusal and len(self.streams) >= self.refuse_after:
+    async def submit(self, requests, arrived_s):
+        if self.refusal:
             raise self.refusal
-        self.streams.append(ScriptedStream(request, self.script(request), self))
-        self.submitted.release()
-        return self.streams[-1]
+        streams = [ScriptedStream(request, self.script(request), self) for request in requests]
+        self.streams += streams
+        self.submitted.release(len(streams))
+        return streams
 
 
 @contextmanager

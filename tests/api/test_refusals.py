@@ -215,12 +215,11 @@ def test_unknown_model_route_and_method(http, chat):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_overload_withdraws_the_choices_already_sent(chat, gateway, stream):
-    gateway.refusal, gateway.refuse_after = Overloaded("Too busy.", 2.2), 2
+def test_overload_is_a_429_before_any_stream(chat, gateway, stream):
+    gateway.refusal = Overloaded("Too busy.", 2.2)
     response = chat(n=3, stream=stream)
     assert error_of(response, 429)["message"] == "Too busy."
     assert response.headers["retry-after"] == "3"
-    assert [each.finished for each in gateway.streams] == [False, False]
 
 
 def test_no_instance(chat, gateway):

@@ -6,6 +6,7 @@ import pytest
 from openai.types import Model
 
 from llmserve.api.app import create_app
+from llmserve.api.settings import HttpSettings
 from llmserve.text.model_text import ModelText
 from llmserve_planner.errors import LlmserveError
 from tests.api.scripted import HELLO, MODEL, error_of, serving
@@ -26,13 +27,13 @@ def test_models(client, http):
 
 def test_health_and_metrics_need_no_key(keyless, gateway):
     assert keyless.get("/health").status_code == 200
-    assert keyless.get("/metrics").content == gateway.metrics_text()
+    assert keyless.get("/metrics").content == b"vllm:generation_tokens_total 3.0\n"
     gateway.is_healthy = False
     assert error_of(keyless.get("/health"), 503)["type"] == "server_error"
 
 
 def test_status(http, gateway):
-    assert http.get("/status").json() == gateway.status()
+    assert http.get("/status").json() == {"instances": [{"state": "ready"}]}
 
 
 @pytest.mark.parametrize("path", ["/v1/models", "/v1/completions", "/status", "/tokenize", "/else"])
@@ -44,7 +45,7 @@ def test_everything_else_needs_the_key(keyless, path, header):
 
 def test_empty_key_does_not_open_the_server(gateway, smollm_text):
     with pytest.raises(LlmserveError, match="empty"):
-        create_app(gateway, smollm_text, MODEL, api_key="")
+        create_app(gateway, smollm_text, MODEL, HttpSettings(api_key=""))
 
 
 def test_tokenize_gives_the_ids_that_generation_uses(http, chat, complete, gateway):

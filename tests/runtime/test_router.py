@@ -62,7 +62,7 @@ def scripted(count):
 
 
 def submit(router, prompt, max_tokens=4, **fields):
-    return router.submit(Request(0, prompt, max_tokens, **fields), time.monotonic())
+    return router.submit([Request(0, prompt, max_tokens, **fields)], time.monotonic())[0]
 
 
 async def read(stream):

@@ -98,7 +98,7 @@ def test_a_frozen_instance_is_replaced_but_an_idle_one_is_not(spawn, monkeypatch
         await asyncio.sleep(0.05 * (supervisor.FROZEN_CHECKS + 3))
         assert not is_gone(first)
         first.suspend()
-        stream = router.submit(Request(0, [5, 6], 10), time.monotonic())
+        (stream,) = router.submit([Request(0, [5, 6], 10)], time.monotonic())
         async with asyncio.timeout(60):
             assert len([token async for output in stream for token in output.tokens]) == 10
         assert is_gone(first)

@@ -23,6 +23,7 @@ from llmserve.api.reply_shape import schema_refusal
 from llmserve.api.responses_format import ResponsesFormat
 from llmserve.api.responses_request import ResponsesBody, as_chat, errors_in_own_terms
 from llmserve.api.schemas import ChatBody, CompletionBody, TokenizeBody
+from llmserve.api.settings import HttpSettings
 from llmserve.grammar import GrammarChecker, GrammarError
 from llmserve.text.model_text import ModelText
 from llmserve_planner.errors import LlmserveError
@@ -37,8 +38,9 @@ _HUGE_BODY_BYTES = 256 * 2**10
 
 
 def create_app(
-    gateway: Gateway, text: ModelText, model_name: str, api_key: str | None = None
+    gateway: Gateway, text: ModelText, model_name: str, settings: HttpSettings | None = None
 ) -> FastAPI:
+    api_key = settings.api_key if settings else None
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     routes = _Routes(gateway, text, model_name)
     # Plain routes: bodies are parsed by msgspec, so FastAPI's injection would only add time.
@@ -119,10 +121,11 @@ class _Routes:
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        return Response(self._gateway.metrics_text(), media_type="text/plain; version=0.0.4")
+        text = await self._gateway.metrics_text()
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     async def status(self, request: Request) -> Response:
-        return json_response(self._gateway.status())
+        return json_response(await self._gateway.status())
 
     async def _prepare(
         self, request: Request, schema: type[BodyT], build: Callable[[BodyT], T]

@@ -1,6 +1,6 @@
 """What the HTTP side needs of the router. Only token ids cross this line."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Protocol
 
 from llmserve.instance.backend import Capabilities
@@ -26,12 +26,12 @@ class Gateway(Protocol):
 
     def healthy(self) -> bool: ...
 
-    def status(self) -> dict[str, Any]: ...
+    async def status(self) -> dict[str, Any]: ...
 
-    def metrics_text(self) -> bytes: ...
+    async def metrics_text(self) -> bytes: ...
 
-    def submit(self, request: Request, arrived_s: float) -> Stream:
-        """Start a request, under an id of the router's choice.
+    async def submit(self, requests: Sequence[Request], arrived_s: float) -> Sequence[Stream]:
+        """Start all of an HTTP request's choices or none, under ids of the router's choice.
 
         `arrived_s` is `time.monotonic()` when HTTP arrived. Raises `Unavailable` or `Overloaded`.
         """

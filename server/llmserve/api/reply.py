@@ -39,11 +39,11 @@ class Reply(Response):
         job = self._format.job
         with ExitStack() as streams:
             # All are submitted before a byte is sent, so that a refusal has its own status.
-            running: Running = []
-            for choice in job.choices:
-                stream = self._gateway.submit(choice.request, self._arrived_s)
+            requests = [choice.request for choice in job.choices]
+            opened = await self._gateway.submit(requests, self._arrived_s)
+            for stream in opened:
                 streams.callback(stream.close)
-                running.append((choice, stream))
+            running = list(zip(job.choices, opened, strict=True))
             if job.streaming is not None:
                 await _EventSender(self._format, send).run(running, receive)
                 return

@@ -1,15 +1,13 @@
 """`llmserve up`, from a checked plan onwards: start it, say what was verified, show how it runs."""
 
 import contextlib
-import logging
 import os
 import signal
-import sys
-from pathlib import Path
 
 from rich.console import Console
-from rich.file_proxy import FileProxy
 
+from llmserve import logs
+from llmserve.api.settings import HttpSettings
 from llmserve.cli.conversion_bar import conversion_progress
 from llmserve.hub import fetch_model
 from llmserve.launcher.backends import check_backend
@@ -20,24 +18,16 @@ from llmserve.router.recording import Recording
 from llmserve_planner.plan import Plan
 
 
-def serve(
-    plan: Plan,
-    host: str,
-    port: int,
-    api_key: str | None,
-    served_model_name: str | None,
-    chat_template: Path | None,
-    allow_control_tokens: bool,
-    record_trace: Path | None = None,
-) -> None:
+def serve(plan: Plan, settings: HttpSettings) -> None:
     """Serve until Ctrl-C or SIGTERM."""
     # Names and error messages are shown as they are, never read as markup.
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    _log_to(console)
+    logs.configure(console, settings)
+    record_trace = settings.record_trace
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
-        listener = cleanup.enter_context(reserve(host, port))
+        listener = cleanup.enter_context(reserve(settings.host, settings.port))
         recording = cleanup.enter_context(Recording(record_trace)) if record_trace else None
         if recording:
             console.print(f"Recording requests' times and lengths to {record_trace}")
@@ -56,26 +46,21 @@ def serve(
 
         from llmserve.api.app import create_app
         from llmserve.cli.live_figures import show_figures
+        from llmserve.front_end.local import LocalGateway
         from llmserve.launcher import http_server
         from llmserve.router.router import Router
         from llmserve.text.model_text import ModelText
 
-        name = served_model_name or plan.model
-        text = ModelText(model_dir, chat_template, allow_control_tokens)
+        name = settings.served_model_name or plan.model
+        text = ModelText(model_dir, settings.chat_template, settings.allow_control_tokens)
         router = Router(plan, name, recording)
         uvloop.run(
             http_server.run(
                 fleet,
                 router,
-                lambda: create_app(router, text, name, api_key),
+                lambda: create_app(LocalGateway(router), text, name, settings),
+                settings,
                 listener,
                 lambda url: show_figures(console, router.status, url, plan.front_end_cpus),
             )
         )
-
-
-def _log_to(console: Console) -> None:
-    # On a terminal, through the console, which puts the lines above the live table.
-    stream = FileProxy(console, sys.stderr) if console.is_terminal else sys.stderr
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=stream)
-    logging.getLogger("llmserve").setLevel(logging.INFO)

@@ -6,9 +6,11 @@ import typer
 
 from llmserve.cli.accuracy import accuracy
 from llmserve.cli.bench import bench
+from llmserve.cli.capacity import capacity
 from llmserve.cli.doctor import doctor
 from llmserve.cli.install import install
 from llmserve.cli.plan import plan
+from llmserve.cli.status import status
 from llmserve.cli.sweep import sweep
 from llmserve.cli.topology import topology
 from llmserve.cli.up import up
@@ -24,6 +26,8 @@ app = typer.Typer(
 app.command()(topology)
 app.command()(plan)
 app.command()(up)
+app.command()(status)
+app.command()(capacity)
 app.command()(bench)
 app.command()(sweep)
 app.command()(doctor)

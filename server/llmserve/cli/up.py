@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from llmserve.api.settings import HttpSettings
 from llmserve.cli.plan_choice import choose_plan
 from llmserve.cli.plan_flags import DEFAULT_PLAN, PlanFlags, with_plan_flags
 from llmserve_planner.errors import LlmserveError
@@ -51,13 +52,7 @@ def up(
         write_plan(plan, output)
     from llmserve.cli.live import serve  # the HTTP stack, which no other command needs
 
-    serve(
-        plan,
-        host,
-        port,
-        api_key,
-        served_model_name,
-        chat_template,
-        allow_control_tokens,
-        record_trace,
+    settings = HttpSettings(
+        host, port, api_key, served_model_name, chat_template, allow_control_tokens, record_trace
     )
+    serve(plan, settings)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -49,22 +49,24 @@ class Router:
         self._parked: dict[Stream, asyncio.TimerHandle] = {}  # until an instance is ready
         self._started_s = time.monotonic()
 
-    def submit(self, request: Request, arrived_s: float) -> Stream:
+    def submit(self, requests: Sequence[Request], arrived_s: float) -> list[Stream]:
         ready = self._ready()
         with_room = [instance for instance in ready if not instance.full]
         if not with_room:
             self._metrics.refused.inc()
             if self._recording:
-                self._recording.add(arrived_s, len(request.prompt), 0, "refused")
+                self._recording.add(arrived_s, len(requests[0].prompt), 0, "refused")
             if not ready:
                 raise Unavailable("No instance is ready. Try again shortly; see /status for why.")
             raise Overloaded(
                 "Every instance's queue is full. Try again later, or send fewer requests at once.",
                 retry_after_s=max(1.0, self._pace.request_s),
             )
-        stream = Stream(replace(request, id=next(self._numbers)), arrived_s, self._on_close)
-        self._dispatch(stream, with_room)
-        return stream
+        numbered = [replace(request, id=next(self._numbers)) for request in requests]
+        streams = [Stream(request, arrived_s, self._on_close) for request in numbered]
+        for stream in streams:
+            self._dispatch(stream, with_room)
+        return streams
 
     def healthy(self) -> bool:
         return bool(self._ready())

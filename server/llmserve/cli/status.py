@@ -1,0 +1,5 @@
+"""`llmserve status`."""
+
+
+def status() -> None:
+    """Show how a running server does."""
