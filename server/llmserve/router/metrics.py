@@ -55,9 +55,13 @@ class Metrics:
             "vllm:request_success", "Requests ended.", (*_LABELS, "finished_reason")
         )
         self.restarts = counter("llmserve:instance_restarts", "Deaths of the instance's process.")
-        self.refused = counter("llmserve:requests_refused", "429s and 503s.", _LABELS[:1]).labels(
-            model_name
-        )
+        self.moves = counter("llmserve:requests_moved", "Streams that went on elsewhere.")
+        refused = counter("llmserve:requests_refused", "429s and 503s.", ("model_name", "reason"))
+        self._refused = {
+            why: refused.labels(model_name, why) for why in ("overloaded", "unavailable")
+        }
+        self.refusals = dict.fromkeys(self._refused, 0)
+        self.refused = self._refused["overloaded"]
         self.ttft = histogram(
             "time_to_first_token_seconds", "From arrival to first token.", _TTFT_BUCKETS_S
         )
@@ -70,6 +74,10 @@ class Metrics:
         )
         self.prompt_length = histogram("request_prompt_tokens", "Prompt lengths.", lengths)
         self.output_length = histogram("request_generation_tokens", "Reply lengths.", lengths)
+
+    def refuse(self, reason: str) -> None:
+        self._refused[reason].inc()
+        self.refusals[reason] += 1
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -84,7 +92,7 @@ class Meter:
             gauge.labels(*labels).set_function(partial(read, instance))
         self.recent = Recent()
         self.totals = dict.fromkeys(
-            ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "restarts"), 0
+            ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "restarts", "moved"), 0
         )
         self._prompt_tokens = metrics.prompt_tokens.labels(*labels)
         self._output_tokens = metrics.output_tokens.labels(*labels)
@@ -92,6 +100,7 @@ class Meter:
         self._cache_hits = metrics.cache_hits.labels(*labels)
         self._preemptions = metrics.preemptions.labels(*labels)
         self._restarts = metrics.restarts.labels(*labels)
+        self._moves = metrics.moves.labels(*labels)
         self._ended = {reason: metrics.ended.labels(*labels, reason) for reason in _END_REASONS}
         self._ttft = metrics.ttft.labels(*labels)
         self._gap = metrics.gap.labels(*labels)
@@ -142,3 +151,7 @@ class Meter:
     def restart(self) -> None:
         self._restarts.inc()
         self.totals["restarts"] += 1
+
+    def moved(self) -> None:
+        self._moves.inc()
+        self.totals["moved"] += 1

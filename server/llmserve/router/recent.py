@@ -1,9 +1,10 @@
 """Latency and throughput of late, for /status and the live table."""
 
-import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from llmserve_planner.load import quantile
 
 LATENCY_REQUESTS = 256
 THROUGHPUT_WINDOW_S = 30.0
@@ -55,4 +56,4 @@ def summarise(recents: Sequence[Recent], now_s: float) -> dict[str, float | None
 
 
 def _percentile(ordered: list[float], fraction: float) -> float | None:
-    return ordered[math.ceil(fraction * len(ordered)) - 1] if ordered else None
+    return quantile(ordered, fraction) if ordered else None
