@@ -8,11 +8,13 @@ from typing import Any
 import yaml
 
 
+def config_text(file_name: str) -> str:
+    return (files("llmserve_planner") / "configs" / file_name).read_text(encoding="utf-8")
+
+
 @cache
 def load_config(name: str) -> dict[str, Any]:
-    content: dict[str, Any] = yaml.safe_load(
-        (files("llmserve_planner") / "configs" / f"{name}.yaml").read_bytes()
-    )
+    content: dict[str, Any] = yaml.safe_load(config_text(f"{name}.yaml"))
     return content
 
 

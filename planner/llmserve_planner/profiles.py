@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 from llmserve_planner.catalog import load_config
+from llmserve_planner.families import CpuFamily, detect_family
 from llmserve_planner.machine import Processor
 from llmserve_planner.measurements import Calibration
 from llmserve_planner.plan import BackendName
-from llmserve_planner.units import parse_ids
 
 _QUIET_SPREAD = 0.02
 
@@ -84,12 +83,19 @@ class Profile:
         return median(steps.spread for steps in self.calibration.steps)
 
 
-def estimate_profile(processor: Processor, backend: BackendName) -> Profile:
-    hardware = _estimate_hardware(processor)
+def estimate_profile(
+    processor: Processor, backend: BackendName, family: CpuFamily | None = None
+) -> Profile:
+    """`family` takes the place of the one that the processor is detected as."""
+    family = family or detect_family(processor)
+    hardware = _estimate_hardware(family)
     backends = load_config("engine") | load_config("backends")
     table, kernels = backends[backend], _kernel_set(processor)
     rates = table["int8_gmacs"]
     int8_gmacs = rates.get(f"{kernels}/{hardware.name}", rates[kernels])
+    if backend == "native" and family and kernels == _kernel_set(family.processor()):
+        efficiency = load_config("cpu_families")["native_efficiency"]
+        int8_gmacs = round(family.ghz * family.macs_per_cycle * efficiency)
     bf16_needs = set(table.get("bf16_needs", ()))
     profile = BackendProfile(
         kernels=kernels,
@@ -103,16 +109,19 @@ def estimate_profile(processor: Processor, backend: BackendName) -> Profile:
     return Profile(hardware, profile, FrontEndProfile(**backends["front_end"]))
 
 
-def _estimate_hardware(processor: Processor) -> HardwareProfile:
-    def matches(row: dict[str, Any]) -> bool:
-        return row.get("signature", processor.signature) == processor.signature and (
-            "models" not in row or processor.model in parse_ids(str(row["models"]))
-        )
-
+def _estimate_hardware(family: CpuFamily | None) -> HardwareProfile:
     table = load_config("cpu_families")
-    row = next(filter(matches, table["families"]))
-    figures = {name: value for name, value in row.items() if name not in ("signature", "models")}
-    return HardwareProfile(**table["common"] | figures)
+    if family is None:
+        return HardwareProfile(**table["common"] | table["unknown"])
+    return HardwareProfile(
+        name=family.name,
+        core_gb_s=family.core_gb_s,
+        socket_gb_s=family.socket_gb_s,
+        link_gb_s=family.link_gb_s,
+        l3s_per_link=family.l3s_per_link,
+        link_cores=family.link_cores,
+        **table["common"],
+    )
 
 
 def _kernel_set(processor: Processor) -> str:

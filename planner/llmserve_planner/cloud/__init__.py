@@ -1,0 +1,1 @@
+"""Machines that are not here: what can be rented, and how fast it would be."""
