@@ -1,6 +1,7 @@
 """The data files in configs/, and the model shapes among them."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -31,3 +32,17 @@ def known_models() -> list[KnownModel]:
 
 def find_model(name: str) -> KnownModel | None:
     return next((model for model in known_models() if model.name.lower() == name.lower()), None)
+
+
+def find_hub_model(hub_id: str) -> KnownModel | None:
+    """The shipped shape of a hub id, base or chat, for when its own config is out of reach."""
+    owner, _, name = hub_id.lower().rpartition("/")
+    for model in known_models():
+        own_owner, _, own_name = model.repository.lower().partition("/")
+        if owner in ("", own_owner) and _base_name(name) == _base_name(own_name):
+            return replace(model, repository=hub_id) if owner else model
+    return None
+
+
+def _base_name(name: str) -> str:
+    return re.sub(r"^meta-|-(instruct|chat|base|hf)\b", "", name)

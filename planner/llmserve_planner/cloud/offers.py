@@ -34,7 +34,7 @@ class Offer:
     numa_nodes: int
     l3_domains: int
     family: str  # as `find_family` takes it. Only an offer with its own `machine` may have none
-    usd_per_hour: float
+    usd_per_hour: float | None  # None: hardware that has no price
     cpu_model: str = ""
     region: str = ""
     price_date: str = ""
