@@ -63,6 +63,22 @@ class InstancePlan(_Section):
         return self
 
 
+class CoreGroup(_Section):
+    """Cores that share an L3 and a node."""
+
+    socket: int
+    node: int
+    cpus: Ids = Field(min_length=1)  # the first thread of each core
+
+
+class Topology(_Section):
+    """The machine whose CPU numbers a plan uses, so that `up` can renumber them."""
+
+    cpu_model: str
+    cpu_family: str
+    groups: list[CoreGroup] = Field(min_length=1)
+
+
 class Predicted(_Section):
     """For the whole server under the plan's workload. Times are medians unless named p95."""
 
@@ -96,6 +112,7 @@ class Plan(_Section):
     workload: Workload = Workload()
     targets: Targets = Targets()
     instances: list[InstancePlan] = Field(min_length=1)
+    topology: Topology | None = None
     predicted: Predicted = Predicted()
 
     @model_validator(mode="after")
