@@ -17,7 +17,7 @@ def smollm_text(smollm_dir):
 def scripted_server(smollm_text):
     gateway = ScriptedGateway(smollm_text)
     with serving(
-        create_app(gateway, smollm_text, MODEL, HttpSettings(api_key="secret"))
+        create_app(gateway, smollm_text, MODEL, HttpSettings(api_keys=("secret",)))
     ) as address:
         yield gateway, address
 

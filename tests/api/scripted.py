@@ -7,8 +7,10 @@ import threading
 from contextlib import contextmanager
 
 import pytest
-import uvicorn
+import uvloop
 
+from llmserve.api.server import make_server
+from llmserve.api.settings import HttpSettings
 from llmserve.instance.backend import Capabilities
 from llmserve.instance.messages import Logprob, Output
 from llmserve.text.markup import HERMES
@@ -109,11 +111,12 @@ class ScriptedGateway:
 
 
 @contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+def serving(app, settings=None):
+    server = make_server(app, settings or HttpSettings())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
+        serve = server.serve([listener.dup()])
+        thread = threading.Thread(target=uvloop.run, args=(serve,), daemon=True)
         thread.start()
         try:
             yield listener.getsockname()

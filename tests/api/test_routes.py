@@ -45,7 +45,7 @@ def test_everything_else_needs_the_key(keyless, path, header):
 
 def test_empty_key_does_not_open_the_server(gateway, smollm_text):
     with pytest.raises(LlmserveError, match="empty"):
-        create_app(gateway, smollm_text, MODEL, HttpSettings(api_key=""))
+        create_app(gateway, smollm_text, MODEL, HttpSettings(api_keys=("",)))
 
 
 def test_tokenize_gives_the_ids_that_generation_uses(http, chat, complete, gateway):

@@ -1,36 +1,83 @@
-"""Requires the API key."""
+"""Reads API keys, and recognises them. No message quotes one."""
 
 import hashlib
 import hmac
+import logging
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from llmserve.text.model_files import read_text
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.units import format_count
 
-from llmserve.api.errors import ApiError
+REREAD_INTERVAL_S = 1.0
 
-_OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers carry no key
+_COMMENT = re.compile(r"(^|\s)#.*")
+_ASSIGNMENT = re.compile(r"[A-Z_]*KEYS?=[^=]")
+
+_log = logging.getLogger(__name__)
 
 
-class RequireApiKey:
-    """Pure ASGI, because `BaseHTTPMiddleware` hides a client's disconnect from the route."""
+def checked_key(given: str, origin: str) -> str:
+    key = given.strip()
+    if not key:
+        raise LlmserveError(f"{origin}: the API key is empty. Give a key, or leave it out.")
+    if not (key.isascii() and key.isprintable()):
+        fault = "has a character that HTTP cannot carry. Use ASCII letters, digits and punctuation"
+    elif " " in key or "," in key:
+        fault = "has a space or a comma. Give each key its own --api-key, or its own line of a file"
+    elif key[0] in "\"'" or _ASSIGNMENT.match(key):
+        fault = "has quotes or a variable's name with it. Give the key alone"
+    else:
+        return key
+    raise LlmserveError(f"{origin}: the API key {fault}.")
 
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app = app
-        # Digests are of one length, so the time of a comparison does not tell the key's.
-        self._digest = hashlib.sha256(api_key.strip().encode()).digest()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._has_key(scope):
-            await self._app(scope, receive, send)
+def read_keys(path: Path) -> list[str]:
+    """A key on each line. `#` starts a comment."""
+    if path.is_dir() or not path.exists():  # not named, in case a key was typed for the path
+        raise LlmserveError("--api-key-file names no file. Give the path of a file of keys.")
+    lines = (_COMMENT.sub("", line).strip() for line in read_text(path).splitlines())
+    keys = [checked_key(line, f"{path}, line {at}") for at, line in enumerate(lines, 1) if line]
+    if not keys:
+        raise LlmserveError(f"{path} holds no API key. Write one on each line.")
+    return keys
+
+
+class ApiKeys:
+    """Some fixed keys, and those that a file holds now."""
+
+    def __init__(self, fixed: Iterable[str], file: Path | None) -> None:
+        self._fixed = _digests(checked_key(key, "--api-key") for key in fixed)
+        self._file = file
+        self._from_file = _digests(read_keys(file)) if file else set()
+        self._read_s = time.monotonic()
+        self._complaint = ""
+
+    def accept(self, authorization: bytes) -> bool:
+        if self._file and time.monotonic() - self._read_s > REREAD_INTERVAL_S:
+            self._reread(self._file)
+        scheme, _, key = authorization.partition(b" ")
+        # Digests have one length and all are compared, so the time tells nothing of any key.
+        digest = hashlib.sha256(key.strip()).digest()
+        matches = sum(hmac.compare_digest(digest, own) for own in (*self._fixed, *self._from_file))
+        return matches > 0 and scheme.lower() == b"bearer"
+
+    def _reread(self, file: Path) -> None:
+        self._read_s = time.monotonic()
+        try:
+            digests = _digests(read_keys(file))
+        except (LlmserveError, OSError) as error:  # it may be half written
+            if str(error) != self._complaint:
+                _log.warning("%s The keys that were last read stay in force.", error)
+            self._complaint = str(error)
             return
-        refusal = ApiError(
-            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-            code="invalid_api_key",
-            status=401,
-            headers={"WWW-Authenticate": "Bearer"},
-        )
-        await refusal.response()(scope, receive, send)
+        if digests != self._from_file or self._complaint:
+            _log.info("%s now holds %s.", file, format_count(len(digests), "API key"))
+        self._from_file, self._complaint = digests, ""
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
-        return matches and scheme.lower() == b"bearer"
+
+def _digests(keys: Iterable[str]) -> set[bytes]:
+    return {hashlib.sha256(key.encode()).digest() for key in keys}

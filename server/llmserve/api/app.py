@@ -1,22 +1,26 @@
 """The HTTP routes."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
-from llmserve.api.api_key import RequireApiKey
+from llmserve.api.api_key import ApiKeys
+from llmserve.api.bodies import Bodies
 from llmserve.api.errors import ApiError, as_api_error, json_response
+from llmserve.api.exchange import TrackExchanges, exchange_of
 from llmserve.api.formats import ChatFormat, CompletionFormat
+from llmserve.api.gate import Gate
 from llmserve.api.gateway import Gateway
 from llmserve.api.jobs import Job, JobBuilder
-from llmserve.api.parsing import BodyT, check_model, parse_body, read_body
+from llmserve.api.page import page_response
+from llmserve.api.parsing import BodyT, check_model, parse_body
 from llmserve.api.prompts import tokenize
 from llmserve.api.reply import Reply
 from llmserve.api.reply_shape import schema_refusal
@@ -30,40 +34,49 @@ from llmserve_planner.errors import LlmserveError
 
 T = TypeVar("T")
 
-# A small body is tokenised on the event loop, where it takes about as long as a change of thread.
-# Huge ones take turns on a thread of their own, which bounds their memory and keeps ordinary long
-# prompts from queueing behind them.
-_SMALL_BODY_BYTES = 4 * 2**10
-_HUGE_BODY_BYTES = 256 * 2**10
-
 
 def create_app(
     gateway: Gateway, text: ModelText, model_name: str, settings: HttpSettings | None = None
-) -> FastAPI:
-    api_key = settings.api_key if settings else None
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+) -> ASGIApp:
+    settings = settings or HttpSettings()
+    api = FastAPI(openapi_url=None, redirect_slashes=False)
     routes = _Routes(gateway, text, model_name)
+    table = {
+        "/v1/chat/completions": ("POST", routes.chat),
+        "/v1/completions": ("POST", routes.completion),
+        "/v1/responses": ("POST", routes.responses),
+        "/v1/models": ("GET", routes.models),
+        "/v1/models/{model:path}": ("GET", routes.model),
+        "/tokenize": ("POST", routes.tokenize),
+        "/health": ("GET", routes.health),
+        "/metrics": ("GET", routes.metrics),
+        "/status": ("GET", routes.status),
+        "/": ("GET", routes.page),
+    }
     # Plain routes: bodies are parsed by msgspec, so FastAPI's injection would only add time.
-    app.add_route("/v1/chat/completions", routes.chat, ["POST"])
-    app.add_route("/v1/completions", routes.completion, ["POST"])
-    app.add_route("/v1/responses", routes.responses, ["POST"])
-    app.add_route("/v1/models", routes.models, ["GET"])
-    app.add_route("/v1/models/{model:path}", routes.model, ["GET"])
-    app.add_route("/tokenize", routes.tokenize, ["POST"])
-    app.add_route("/health", routes.health, ["GET"])
-    app.add_route("/metrics", routes.metrics, ["GET"])
-    app.add_route("/status", routes.status, ["GET"])
+    for path, (method, handler) in table.items():
+        api.add_route(path, handler, [method])
     for kind in (LlmserveError, HTTPException, Exception):
-        app.add_exception_handler(kind, _error_response)
-    if api_key is not None:
-        if not api_key.strip():
-            raise LlmserveError("The API key is empty. Give a key, or leave the option out.")
-        app.add_middleware(RequireApiKey, api_key=api_key)
-    return app
+        api.add_exception_handler(kind, _error_response)
+
+    # Around FastAPI rather than within it, so that a 500 has their headers too.
+    keys = ApiKeys(settings.api_keys, settings.api_key_file) if settings.needs_key else None
+    app: ASGIApp = Gate(api, keys)
+    if settings.cors_origins:  # before the gate, since a preflight carries no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.cors_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),  # SDKs add many of their own
+            expose_headers=("X-Request-Id", "Retry-After"),
+        )
+    return TrackExchanges(app, table.keys(), settings.log_requests)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+    refusal, exchange = as_api_error(error), exchange_of(request.scope)
+    exchange.error = exchange.error or refusal.label
+    return refusal.response()
 
 
 class _Routes:
@@ -72,8 +85,7 @@ class _Routes:
         self._text = text
         self._model_name = model_name
         self._started = int(time.time())
-        self._large_bodies = ThreadPoolExecutor(2, "tokenize")
-        self._huge_bodies = ThreadPoolExecutor(1, "tokenize-huge")
+        self._bodies = Bodies()
         self._grammars = GrammarChecker(text.model_dir)
 
     async def chat(self, request: Request) -> Response:
@@ -127,21 +139,19 @@ class _Routes:
     async def status(self, request: Request) -> Response:
         return json_response(await self._gateway.status())
 
+    async def page(self, request: Request) -> Response:
+        return page_response()
+
     async def _prepare(
         self, request: Request, schema: type[BodyT], build: Callable[[BodyT], T]
     ) -> T:
-        raw = await read_body(request)
-
-        def parse_and_build() -> T:
+        def parse_and_build(raw: bytes) -> T:
             try:
                 return build(parse_body(raw, schema, self._model_name))
             except RecursionError:
                 raise ApiError("The body's JSON is nested too deeply. Flatten it.") from None
 
-        if len(raw) <= _SMALL_BODY_BYTES:
-            return parse_and_build()
-        threads = self._huge_bodies if len(raw) > _HUGE_BODY_BYTES else self._large_bodies
-        return await asyncio.get_running_loop().run_in_executor(threads, parse_and_build)
+        return await self._bodies.process(request, parse_and_build)
 
     async def _check_grammar(self, job: Job) -> None:
         if job.shape.grammar is None:

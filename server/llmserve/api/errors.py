@@ -27,6 +27,11 @@ class ApiError(LlmserveError):
         self.status = status
         self.headers = headers
 
+    @property
+    def label(self) -> str:
+        """For the log, as the message and `param` may quote the request."""
+        return self.code or "invalid_request"
+
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error"
         if self.status == 429:
@@ -39,6 +44,14 @@ class ApiError(LlmserveError):
 
     def response(self) -> Response:
         return json_response(self.body(), self.status, self.headers)
+
+
+def busy(cause: str) -> ApiError:
+    return as_api_error(Overloaded(f"{cause} Send the request again shortly.", retry_after_s=1))
+
+
+def client_left() -> ApiError:
+    return ApiError("The connection has closed.", code="client_left", status=499)
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
-from llmserve.api.errors import ApiError
+from llmserve.api.errors import ApiError, client_left
+from llmserve.api.json_shape import check_shape
 from llmserve.api.limits import MAX_BODY_BYTES
 from llmserve.api.schemas import Body
 from llmserve.api.unsupported import refuse_unsupported
@@ -17,15 +19,17 @@ BodyT = TypeVar("BodyT", bound=Body)
 _FAULTY_FIELD = re.compile(r"at `\$\.(.+)`$|missing required field `(\w+)`$")
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, on_growth: Callable[[int], None] | None = None) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             _check_size(len(body))
+            if on_growth:
+                on_growth(len(body))
     except ClientDisconnect:
-        raise ApiError("The connection closed before the body was complete.") from None
+        raise client_left() from None
     return bytes(body)
 
 
@@ -67,7 +71,10 @@ def _check_size(size_bytes: int) -> None:
 def _json_object(raw: bytes) -> dict[str, Any]:
     # msgspec refuses NaN, infinities and lone surrogates, so none of them gets any further.
     try:
-        fields = msgspec.json.decode(raw.decode(json.detect_encoding(raw)))
+        if (encoding := json.detect_encoding(raw)) != "utf-8":
+            raw = raw.decode(encoding).encode()
+        check_shape(raw)
+        fields = msgspec.json.decode(raw)
     except UnicodeDecodeError:
         raise ApiError("The body is not Unicode text. Send it as UTF-8.") from None
     except msgspec.DecodeError as error:

@@ -1,6 +1,7 @@
 """Runs a job and sends its reply, for as long as the client stays."""
 
 import asyncio
+import time
 from collections.abc import Coroutine, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from llmserve.api.bodies import disconnect
 from llmserve.api.choice import Choice
 from llmserve.api.errors import ApiError, as_api_error, json_response
+from llmserve.api.exchange import Exchange, exchange_of
 from llmserve.api.formats import Format
 from llmserve.api.gateway import Gateway, Stream
 from llmserve.text.parts import Part
@@ -36,43 +39,46 @@ class Reply(Response):
         self._arrived_s = arrived_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._format.job
+        job, exchange = self._format.job, exchange_of(scope)
         with ExitStack() as streams:
             # All are submitted before a byte is sent, so that a refusal has its own status.
             requests = [choice.request for choice in job.choices]
             opened = await self._gateway.submit(requests, self._arrived_s)
             for stream in opened:
                 streams.callback(stream.close)
+            exchange.reply = self._format
             running = list(zip(job.choices, opened, strict=True))
             if job.streaming is not None:
-                await _EventSender(self._format, send).run(running, receive)
+                await _EventSender(self._format, exchange, send).run(running, receive)
                 return
             parts: list[list[Part]] = [[] for _ in running]
-            work = (_collect(choice, stream, parts[choice.index]) for choice, stream in running)
-            if not await _run_all(work, until=[_disconnect(receive)]):
+            work = (_collect(*each, parts[each[0].index], exchange) for each in running)
+            if not await _run_all(work, until=[disconnect(receive)]):
                 return
         body = self._format.whole(parts)
-        await json_response(body, headers={"x-request-id": self._format.id})(scope, receive, send)
+        await json_response(body)(scope, receive, send)
 
 
 class _EventSender:
     """Each choice writes its own events, so a token passes through no queue and makes no task."""
 
-    def __init__(self, reply_format: Format, send: Send) -> None:
+    def __init__(self, reply_format: Format, exchange: Exchange, send: Send) -> None:
+        self._exchange = exchange
         self._format = reply_format
         self._send = send
         self._quiet = True
         self._opened = False
 
     async def run(self, running: Running, receive: Receive) -> None:
-        headers = [*_SSE_HEADERS, (b"x-request-id", self._format.id.encode())]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
         try:
             work = (self._forward(choice, stream) for choice, stream in running)
-            if await _run_all(work, until=[_disconnect(receive), self._ping()]):
+            if await _run_all(work, until=[disconnect(receive), self._ping()]):
                 await self._end(self._format.closing())
         except Exception as error:  # the status has gone out already
-            await self._end(self._format.failure(as_api_error(error)))
+            failure = as_api_error(error)
+            self._exchange.error = failure.label
+            await self._end(self._format.failure(failure))
             if not isinstance(error, LlmserveError):
                 raise
 
@@ -91,6 +97,7 @@ class _EventSender:
                 events = reply_format.chunk(choice, parts)
             else:  # not sooner, or clients would time the opening as the first token
                 self._opened = True
+                self._exchange.first_token_s = time.monotonic()
                 events = reply_format.opening() + reply_format.chunk(choice, parts)
             if events:
                 self._quiet = False
@@ -111,18 +118,14 @@ class _EventSender:
         await self._send({"type": "http.response.body", "body": events})
 
 
-async def _collect(choice: Choice, stream: Stream, parts: list[Part]) -> None:
+async def _collect(choice: Choice, stream: Stream, parts: list[Part], exchange: Exchange) -> None:
     async for output in stream:
+        exchange.first_token_s = exchange.first_token_s or time.monotonic()
         parts += choice.advance(output)
         if choice.finish_reason:
             stream.close(finished=True)
             return
     raise _cut_short()
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 async def _run_all(

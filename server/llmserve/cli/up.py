@@ -1,15 +1,26 @@
 """`llmserve up`."""
 
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+from rich.console import Console
 from typer import Argument, Option
 
-from llmserve.api.settings import HttpSettings
+from llmserve import logs
+from llmserve.api.limits import DEFAULT_CONNECTIONS
+from llmserve.api.settings import HttpSettings, LogFormat
+from llmserve.cli import access_flags
+from llmserve.cli.json_output import json_output
 from llmserve.cli.plan_choice import choose_plan
 from llmserve.cli.plan_flags import DEFAULT_PLAN, PlanFlags, with_plan_flags
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.plan_file import write_plan
+from llmserve_planner.units import parse_seconds
+
+
+def _file(help_text: str) -> Any:
+    return Option(metavar="FILE", help=help_text)
 
 
 @with_plan_flags
@@ -21,38 +32,93 @@ def up(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Save the plan that is run.")
     ] = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[
+        str, Option(envvar="LLMSERVE_HOST", help="The address to listen on.")
+    ] = HttpSettings.host,
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = HttpSettings.port,
     api_key: Annotated[
-        str | None,
-        Option(metavar="KEY", envvar="LLMSERVE_API_KEY", help="Require this bearer token."),
+        list[str] | None,
+        Option(
+            metavar="KEY",
+            help=f"Require this bearer token. Repeatable. [env var: {access_flags.KEY_VARIABLE}]",
+        ),
     ] = None,
+    api_key_file: Annotated[
+        Path | None, _file("Require one of its keys, one on each line. Edits apply at once.")
+    ] = None,
+    tls_cert: Annotated[Path | None, _file("Serve HTTPS with this PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, _file("Its private key, if that is in another file.")] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let this site's pages call the API, or '*'. Repeatable."),
+    ] = None,
+    max_connections: Annotated[
+        int,
+        Option(metavar="N", min=1, help="Connections that a front-end process serves at once."),
+    ] = DEFAULT_CONNECTIONS,
+    no_admission: Annotated[
+        bool, Option("--no-admission", help="Queue past the TTFT target in place of refusing.")
+    ] = False,
+    drain: Annotated[
+        str, Option(metavar="TIME", help="How long running requests may go on after SIGTERM.")
+    ] = f"{HttpSettings.drain_s:g}s",
+    log_format: Annotated[
+        LogFormat, Option(help="json makes every line of output one JSON object.")
+    ] = "text",
+    log_requests: Annotated[
+        bool, Option("--log-requests", help="Log each request's id, counts and times (no text).")
+    ] = False,
     served_model_name: Annotated[
         str | None, Option(metavar="NAME", help="The model's name in the API.")
     ] = None,
     chat_template: Annotated[
-        Path | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
+        Path | None, _file("A Jinja template to use in place of the model's.")
     ] = None,
     allow_control_tokens: Annotated[
         bool,
         Option("--allow-control-tokens", help="Let messages' text spell the model's own tokens."),
     ] = False,
     record_trace: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Add each request's time and lengths (no text) to this CSV."),
+        Path | None, _file("Add each request's time and lengths (no text) to this CSV.")
     ] = None,
 ) -> None:
     """Serve a plan. Given planning flags, or no plan at all, plan first."""
-    if api_key is not None and not api_key.strip():
-        raise LlmserveError("The API key is empty. Give a key, or leave --api-key out.")
-    if output and record_trace and output.resolve() == record_trace.resolve():
-        raise LlmserveError(f"-o and --record-trace both name {output}. Give each its own file.")
-    plan = choose_plan(flags, plan_file)
-    if output:
-        write_plan(plan, output)
-    from llmserve.cli.live import serve  # the HTTP stack, which no other command needs
+    with json_output() if log_format == "json" else nullcontext():
+        keys, key_file = access_flags.api_keys(api_key or (), api_key_file)
+        settings = HttpSettings(
+            host=host,
+            port=port,
+            api_keys=keys,
+            api_key_file=key_file,
+            tls_pem=access_flags.tls_pem(tls_cert, tls_key),
+            cors_origins=access_flags.cors_origins(cors_origin or ()),
+            max_connections=access_flags.allowed_connections(max_connections),
+            admission=not no_admission,
+            drain_s=_drain_s(drain),
+            log_format=log_format,
+            log_requests=log_requests,
+            served_model_name=served_model_name,
+            chat_template=chat_template,
+            allow_control_tokens=allow_control_tokens,
+            record_trace=record_trace,
+        )
+        if output and record_trace and output.resolve() == record_trace.resolve():
+            raise LlmserveError(
+                f"-o and --record-trace both name {output}. Give each its own file."
+            )
+        plan = choose_plan(flags, plan_file)
+        if output:
+            write_plan(plan, output)
+        logs.configure(Console(stderr=True, soft_wrap=True), settings)
+        access_flags.warn_if_fewer(settings.max_connections, max_connections)
+        access_flags.warn_if_exposed(settings)
+        from llmserve.cli.live import serve  # the HTTP stack, which no other command needs
 
-    settings = HttpSettings(
-        host, port, api_key, served_model_name, chat_template, allow_control_tokens, record_trace
-    )
-    serve(plan, settings)
+        serve(plan, settings)
+
+
+def _drain_s(text: str) -> float:
+    try:
+        return 0.0 if text in ("0", "0s") else parse_seconds(text)
+    except LlmserveError:
+        raise LlmserveError(f"--drain: {text!r} is not a time. Give one like 25s or 2m.") from None

@@ -1,0 +1,67 @@
+"""Takes in requests' bodies, with a bound on their memory and without stalling the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import Request
+from starlette.types import Receive
+
+from llmserve.api import limits
+from llmserve.api.errors import busy, client_left
+from llmserve.api.parsing import read_body
+
+T = TypeVar("T")
+
+# A small body is tokenised on the event loop, where it takes about as long as a change of thread.
+# Huge ones take turns on a thread of their own, which bounds their memory and keeps ordinary long
+# prompts from queueing behind them.
+_SMALL_BODY_BYTES = 4 * 2**10
+_HUGE_BODY_BYTES = 256 * 2**10
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._held_bytes = 0
+        self._large_threads = ThreadPoolExecutor(2, "tokenize")
+        self._huge_threads = ThreadPoolExecutor(1, "tokenize-huge")
+
+    async def process(self, request: Request, work: Callable[[bytes], T]) -> T:
+        own_bytes = 0
+
+        # Bytes count as they arrive, or a few clients could take all the room by declaring sizes.
+        def hold(size_bytes: int) -> None:
+            nonlocal own_bytes
+            self._held_bytes += size_bytes - own_bytes
+            own_bytes = size_bytes
+            is_full = self._held_bytes > limits.MAX_HELD_BODY_BYTES
+            if is_full and size_bytes > limits.ALWAYS_HELD_BODY_BYTES:
+                raise busy("Too many large requests are waiting to be tokenised.")
+
+        try:
+            raw = await read_body(request, hold)
+            if len(raw) <= _SMALL_BODY_BYTES:
+                return work(raw)
+            return await self._in_thread(work, raw, request.receive)
+        finally:
+            self._held_bytes -= own_bytes
+
+    async def _in_thread(self, work: Callable[[bytes], T], raw: bytes, receive: Receive) -> T:
+        leaving = asyncio.create_task(disconnect(receive))
+
+        def work_if_wanted() -> T:
+            if leaving.done():
+                raise client_left()
+            return work(raw)
+
+        threads = self._huge_threads if len(raw) > _HUGE_BODY_BYTES else self._large_threads
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, work_if_wanted)
+        finally:
+            leaving.cancel()
+
+
+async def disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
