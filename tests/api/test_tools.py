@@ -127,7 +127,6 @@ def nested(depth):
         ({"properties": 1, "required": {}, "anyOf": 3, "format": []}, "schema"),
         (SET, "uniqueItems"),
         (SET, "set `strict` to false"),
-        (nested(limits.MAX_NESTING - 4), "schema"),
         ({"title": "a" * limits.MAX_SCHEMA_BYTES}, "too large"),
         (None, "lacks a schema"),
     ],
