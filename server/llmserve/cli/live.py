@@ -3,6 +3,10 @@
 import contextlib
 import os
 import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
 
 from rich.console import Console
 
@@ -16,6 +20,7 @@ from llmserve.launcher.port import reserve
 from llmserve.launcher.threads import confine
 from llmserve.router.recording import Recording
 from llmserve_planner.plan import Plan
+from llmserve_planner.units import format_ids
 
 
 def serve(plan: Plan, settings: HttpSettings) -> None:
@@ -24,8 +29,7 @@ def serve(plan: Plan, settings: HttpSettings) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     logs.configure(console, settings)
     record_trace = settings.record_trace
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    _on_signals(signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(reserve(settings.host, settings.port))
         recording = cleanup.enter_context(Recording(record_trace)) if record_trace else None
@@ -40,27 +44,52 @@ def serve(plan: Plan, settings: HttpSettings) -> None:
             fleet.spawn(index)
         if plan.front_end_cpus:
             confine(os.getpid(), plan.front_end_cpus)
+        _run(console, fleet, model_dir, settings, listener, recording)
 
-        # These take a second to import, which the instances spend loading.
-        import uvloop
 
-        from llmserve.api.app import create_app
-        from llmserve.cli.live_figures import show_figures
-        from llmserve.front_end.local import LocalGateway
-        from llmserve.launcher import http_server
-        from llmserve.router.router import Router
-        from llmserve.text.model_text import ModelText
+def _run(
+    console: Console,
+    fleet: Fleet,
+    model_dir: Path,
+    settings: HttpSettings,
+    listener: socket.socket,
+    recording: Recording | None,
+) -> None:
+    # These take a second to import, which the instances spend loading.
+    import uvloop
 
-        name = settings.served_model_name or plan.model
-        text = ModelText(model_dir, settings.chat_template, settings.allow_control_tokens)
-        router = Router(plan, name, recording)
-        uvloop.run(
-            http_server.run(
-                fleet,
-                router,
-                lambda: create_app(LocalGateway(router), text, name, settings),
-                settings,
-                listener,
-                lambda url: show_figures(console, router.status, url, plan.front_end_cpus),
-            )
-        )
+    from llmserve.cli.live_figures import show_figures
+    from llmserve.front_end.messages import Site
+    from llmserve.launcher import http_server
+    from llmserve.router.router import Router
+
+    plan = fleet.plan
+    name = settings.served_model_name or plan.model
+    router = Router(plan, name, recording, admission=settings.admission)
+    site = Site(model_dir, name, plan.max_context, settings, console.is_terminal)
+    front_end: http_server.FrontEnd
+    if plan.front_end_processes == 1:
+        from llmserve.front_end.local import LocalFrontEnd
+
+        front_end = LocalFrontEnd(site, router)
+    else:  # the launcher then needs neither the HTTP stack nor the tokenizer
+        from llmserve.front_end.pool import ProcessPool
+
+        front_end = ProcessPool(site, router, plan.front_end_processes)
+
+    async def show(url: str) -> None:
+        for each in front_end.status()["front_ends"]:
+            cpus = format_ids(each["cpus"])
+            console.print(f"Front end {each['index']}: pid {each['pid']}, on CPUs {cpus}")
+        await show_figures(console, front_end.status, url, plan.front_end_cpus)
+
+    try:
+        uvloop.run(http_server.run(fleet, router, front_end, settings, listener, show))
+    finally:
+        _on_signals(signal.SIG_IGN)  # one more must not cut the tidying short
+        front_end.close()
+
+
+def _on_signals(handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)

@@ -1,8 +1,11 @@
-"""The gateway to a router in this process."""
+"""A front end in the launcher's own process, which calls the router directly."""
 
+import socket
 from collections.abc import Sequence
 from typing import Any
 
+from llmserve.front_end.http_side import HttpSide
+from llmserve.front_end.messages import Site
 from llmserve.instance.backend import Capabilities
 from llmserve.instance.messages import Request
 from llmserve.router.router import Router
@@ -22,10 +25,40 @@ class LocalGateway:
         return self._router.healthy()
 
     async def status(self) -> dict[str, Any]:
-        return self._router.status()
+        return _status(self._router)
 
     async def metrics_text(self) -> bytes:
         return self._router.metrics_text()
 
     async def submit(self, requests: Sequence[Request], arrived_s: float) -> list[Stream]:
         return self._router.submit(requests, arrived_s)
+
+
+class LocalFrontEnd:
+    def __init__(self, site: Site, router: Router) -> None:
+        self._site, self._router = site, router
+
+    async def load(self) -> None:
+        self._side = HttpSide(self._site)
+
+    async def start(self) -> None:
+        self._server = self._side.server(LocalGateway(self._router))
+
+    async def serve(self, listener: socket.socket) -> None:
+        await self._server.serve([listener])
+
+    def drain(self) -> None:
+        self._server.should_exit = True
+
+    def drop_connections(self) -> None:
+        self._server.drop_connections()
+
+    def close(self) -> None:
+        pass
+
+    def status(self) -> dict[str, Any]:
+        return _status(self._router)
+
+
+def _status(router: Router) -> dict[str, Any]:
+    return {**router.status(), "front_ends": []}

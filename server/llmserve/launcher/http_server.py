@@ -1,16 +1,12 @@
-"""Runs the HTTP server beside the instances' supervisors, until a signal ends them."""
+"""Runs the front end beside the instances' supervisors, until a signal ends them."""
 
 import asyncio
 import gc
 import signal
 import socket
 from collections.abc import Callable, Coroutine
-from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
-from fastapi import FastAPI
-
-from llmserve.api.server import Server, make_server
 from llmserve.api.settings import HttpSettings
 from llmserve.launcher import port
 from llmserve.launcher.fleet import Fleet
@@ -20,43 +16,69 @@ from llmserve.router.router import Router
 _LAST_WORDS_S = 1.0  # for clients to read why their streams have ended
 
 
+class FrontEnd(Protocol):
+    """HTTP and text, in this process or in several others."""
+
+    async def load(self) -> None:
+        """Do what needs no instance."""
+
+    async def start(self) -> None:
+        """Get ready for connections, now that the instances are."""
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Return once drained."""
+
+    def drain(self) -> None:
+        """Close the port, and each connection as soon as it is idle."""
+
+    def drop_connections(self) -> None: ...
+
+    def status(self) -> dict[str, Any]: ...
+
+    def close(self) -> None:
+        """Leave no process behind. The event loop may have ended."""
+
+
 async def run(
     fleet: Fleet,
     router: Router,
-    make_app: Callable[[], FastAPI],
+    front_end: FrontEnd,
     settings: HttpSettings,
     listener: socket.socket,
     show: Callable[[str], Coroutine[Any, Any, None]],
 ) -> None:
     """Wait for the spawned instances, then serve. `show` gets the URL and runs alongside."""
+    loop = asyncio.get_running_loop()
     supervisors = [Supervisor(fleet, router, index) for index in range(len(router.instances))]
-    starting = asyncio.gather(*(supervisor.connect() for supervisor in supervisors))
-    _on_signals(lambda number: starting.cancel())
+    starting = loop.create_task(_start(front_end, supervisors))
+    stopping = False
+
+    def stop(number: int) -> None:
+        """SIGTERM lets running requests finish. Ctrl-C, or a second signal, ends them now."""
+        nonlocal stopping
+        wait_s = settings.drain_s if number == signal.SIGTERM and not stopping else 0.0
+        stopping = True
+        if not starting.cancel():
+            front_end.drain()
+            loop.call_later(wait_s, router.close)
+            loop.call_later(wait_s + _LAST_WORDS_S, front_end.drop_connections)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop, number)
     try:
         await starting
     except asyncio.CancelledError:
         return
-    server = make_server(make_app(), settings)
-    _on_signals(partial(_stop, server, router, settings.drain_s))
-    url = port.listen(listener)
+    url = port.listen(listener, settings.scheme)
     gc.freeze()  # a full collection of all that is loaded would stall every stream
     async with asyncio.TaskGroup() as group:
         alongside = [group.create_task(supervisor.run()) for supervisor in supervisors]
         alongside.append(group.create_task(show(url)))
-        await server.serve([listener])
+        await front_end.serve(listener)
         for task in alongside:
             task.cancel()
 
 
-def _on_signals(handle: Callable[[int], object]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, handle, number)
-
-
-def _stop(server: Server, router: Router, drain_s: float, number: int) -> None:
-    """SIGTERM lets running requests finish. Ctrl-C, or a second signal, ends them now."""
-    wait_s = drain_s if number == signal.SIGTERM and not server.should_exit else 0.0
-    server.should_exit = True
-    loop = asyncio.get_running_loop()
-    loop.call_later(wait_s, router.close)
-    loop.call_later(wait_s + _LAST_WORDS_S, server.drop_connections)
+async def _start(front_end: FrontEnd, supervisors: list[Supervisor]) -> None:
+    await asyncio.gather(front_end.load(), *(supervisor.connect() for supervisor in supervisors))
+    await front_end.start()

@@ -30,7 +30,7 @@ def reserve(host: str, port: int) -> socket.socket:
     raise refusal
 
 
-def listen(listener: socket.socket) -> str:
+def listen(listener: socket.socket, scheme: str = "http") -> str:
     """Start to accept connections. Returns the URL."""
     host, port = listener.getsockname()[:2]
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
@@ -38,7 +38,7 @@ def listen(listener: socket.socket) -> str:
         listener.listen(BACKLOG)
     except OSError as error:
         raise _refusal(host, port, error) from error
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _refusal(host: str, port: int, error: Exception) -> LlmserveError:

@@ -1,0 +1,81 @@
+"""The gateway to a router in another process. `relay.py` is the other side."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
+
+from llmserve.front_end.link import Link
+from llmserve.front_end.messages import (
+    Answer,
+    Ask,
+    Begin,
+    Close,
+    Piece,
+    Ping,
+    Refusal,
+    Submit,
+    from_piece,
+)
+from llmserve.instance.messages import Request
+from llmserve.router.stream import Stream
+
+
+class RemoteGateway:
+    def __init__(self, link: Link, max_context: int, begin: Begin) -> None:
+        self.max_context = max_context
+        self.capabilities = begin.capabilities
+        self._healthy = begin.healthy
+        self._link = link
+        self._numbers = itertools.count()
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._streams: dict[int, Stream] = {}
+
+    def healthy(self) -> bool:
+        return self._healthy
+
+    async def status(self) -> dict[str, Any]:
+        return cast(dict[str, Any], await self._call(Ask(next(self._numbers), "status")))
+
+    async def metrics_text(self) -> bytes:
+        return cast(bytes, await self._call(Ask(next(self._numbers), "metrics")))
+
+    async def submit(self, requests: Sequence[Request], arrived_s: float) -> list[Stream]:
+        # The streams exist first, so that they can be closed before the answer has come.
+        keyed = {next(self._numbers): request for request in requests}
+        streams = [Stream(keyed[key], arrived_s, partial(self._on_close, key)) for key in keyed]
+        self._streams.update(zip(keyed, streams, strict=True))
+        try:
+            await self._call(Submit(next(self._numbers), keyed, arrived_s))
+        except BaseException:
+            for stream in streams:
+                stream.close()
+            raise
+        return streams
+
+    def receive(self, message: Piece | Answer | Refusal | Ping) -> None:
+        if isinstance(message, tuple):
+            if stream := self._streams.get(message[0]):  # unless it was closed meanwhile
+                output = from_piece(message)
+                if output.finish:
+                    del self._streams[message[0]]
+                stream.push(output, time.monotonic())
+        elif isinstance(message, Ping):
+            self._healthy = message.healthy
+            self._link.send(message)
+        elif not (waiting := self._calls.pop(message.call)).cancelled():
+            if isinstance(message, Refusal):
+                waiting.set_exception(message.error())
+            else:
+                waiting.set_result(message.value)
+
+    def _call(self, message: Submit | Ask) -> asyncio.Future[Any]:
+        self._calls[message.call] = waiting = asyncio.get_running_loop().create_future()
+        self._link.send(message)
+        return waiting
+
+    def _on_close(self, key: int, stream: Stream, finished: bool) -> None:
+        del self._streams[key]
+        self._link.send(Close(key, finished))

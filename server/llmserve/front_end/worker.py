@@ -1,0 +1,82 @@
+"""The life of a front-end process: load, serve the connections that it is handed, drain."""
+
+import asyncio
+import contextlib
+import gc
+import io
+import socket
+import sys
+from typing import Any
+
+import uvloop
+from rich.console import Console
+
+from llmserve import logs
+from llmserve.front_end.http_side import HttpSide
+from llmserve.front_end.link import Link
+from llmserve.front_end.messages import Begin, Done, Drain, LogText
+from llmserve.front_end.remote import RemoteGateway
+from llmserve.instance.lifetime import failure
+from llmserve.instance.wire import Channel
+from llmserve_planner.errors import LlmserveError
+
+
+def run(channel: Channel, end: socket.socket, door: socket.socket) -> None:
+    """`channel` and `end` are the same socket, for use before and within the event loop."""
+    try:
+        [[site]] = channel.receive(wait=True)
+        side = HttpSide(site)
+        channel.send([Done()])
+        [[begin]] = channel.receive(wait=True)
+        uvloop.run(_serve(side, begin, end, door))
+    except LlmserveError as error:
+        channel.send([failure(error)])
+    except ConnectionError:  # the launcher has given up starting
+        pass
+
+
+async def _serve(side: HttpSide, begin: Begin, end: socket.socket, door: socket.socket) -> None:
+    loop, link, site = asyncio.get_running_loop(), Link(), side.site
+    if site.on_terminal:
+        sys.stderr = _ToLauncher(link)
+    logs.configure(Console(force_terminal=False), site.settings)
+    gateway = RemoteGateway(link, site.max_context, begin)
+    server = side.server(gateway)
+    adopting: set[asyncio.Task[None]] = set()
+
+    def take_connections() -> None:
+        with contextlib.suppress(BlockingIOError):
+            while (handed := socket.recv_fds(door, 1, 1))[0]:
+                for descriptor in handed[1]:  # none if this process has run out of them
+                    task = loop.create_task(server.adopt(socket.socket(fileno=descriptor)))
+                    adopting.add(task)
+                    task.add_done_callback(adopting.discard)
+            loop.remove_reader(door)
+
+    def receive(message: Any) -> None:
+        if isinstance(message, Drain):
+            server.should_exit = True
+        else:
+            gateway.receive(message)
+
+    await link.open(end, receive)
+    serving = loop.create_task(server.serve([]))
+    while not (server.started or serving.done()):
+        await asyncio.sleep(0)
+    door.setblocking(False)
+    loop.add_reader(door, take_connections)
+    gc.freeze()  # a full collection of all that is loaded would stall every stream
+    link.send(Done())
+    await serving
+
+
+class _ToLauncher(io.TextIOBase):
+    """Standard error, for any thread. The launcher prints it above its live table."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._loop = link, asyncio.get_running_loop()
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._link.send, LogText(text))
+        return len(text)
