@@ -1,4 +1,4 @@
-"""Each instance's part of a run, from metrics under vLLM's names, which llmserve uses too."""
+"""Each instance's part of a run, from the metrics of llmserve or vLLM."""
 
 from collections import defaultdict
 
@@ -9,21 +9,25 @@ from llmserve_planner.plan import Plan
 
 Counters = dict[int, dict[str, float]]  # by instance, then by name
 
-_TOKENS = "vllm:generation_tokens_total"
-_TTFT = "vllm:time_to_first_token_seconds"
-_TPOT = "vllm:request_time_per_output_token_seconds"
-_LATENCY = "vllm:e2e_request_latency_seconds"
+# llmserve's `vllm:` series are the whole server's, so its instances' are looked for first.
+_OURS, _VLLM = "llmserve:instance_", "vllm:"
+_TOKENS = "generation_tokens_total"
+_TTFT = "time_to_first_token_seconds"
+_TPOT = "request_time_per_output_token_seconds"
+_LATENCY = "e2e_request_latency_seconds"
 
 
 def parse_counters(text: str) -> Counters:
     """Empty if the text has no such metrics."""
     counters: Counters = defaultdict(dict)
-    wanted = (_TOKENS, _TTFT, _TPOT, _LATENCY)
+    prefix = _OURS if _OURS + _TOKENS in text else _VLLM
+    wanted = tuple(prefix + name for name in (_TOKENS, _TTFT, _TPOT, _LATENCY))
     lines = [one for one in text.splitlines() if one.startswith(wanted) and "_bucket" not in one]
     try:
         for family in text_string_to_metric_families("\n".join(lines)):
             for sample in family.samples:
-                counters[int(sample.labels.get("engine", 0))][sample.name] = sample.value
+                index = int(sample.labels.get("engine", 0))
+                counters[index][sample.name.removeprefix(prefix)] = sample.value
     except ValueError:
         return {}
     return dict(counters)
