@@ -80,7 +80,9 @@ async def find_client(endpoint: Endpoint, temperature: float) -> Client:
     )
 
 
-def explained(error: RequestFailed) -> LlmserveError:
+def explained(
+    error: RequestFailed, outcome: str = "The server cannot be measured"
+) -> LlmserveError:
     """For a failure before any load was sent."""
     if error.status in (401, 403):
         remedy = "Give the server's key with --api-key or LLMSERVE_API_KEY."
@@ -92,7 +94,7 @@ def explained(error: RequestFailed) -> LlmserveError:
         remedy = "Check the URL, or start a server with `llmserve up`."
     else:
         remedy = "Try again when the server is ready and idle."
-    return LlmserveError(f"The server cannot be measured: {str(error).rstrip('.')}. {remedy}")
+    return LlmserveError(f"{outcome}: {str(error).rstrip('.')}. {remedy}")
 
 
 def _dialects() -> Iterator[Dialect]:
