@@ -1,0 +1,99 @@
+// Polls /status, through restarts of the server and changes of its key.
+
+const POLL_MS = 1000;
+const PATIENCE_MS = 5000;
+let latest = null;
+
+function setState(style, words, trouble = "") {
+  byId("state").className = style;
+  setText(byId("state"), words);
+  setMessage("trouble", trouble);
+}
+
+function showState(ready, planned, admission) {
+  const refusing = admission?.overloaded
+    ? `Requests get a 429 if their predicted TTFT is over ${formatSeconds(admission.limit_s)}.`
+    : "";
+  if (!ready) setState("bad", "None ready", "No instance is ready, so requests get a 503.");
+  else if (ready < planned) setState("partial", `${ready} of ${planned} ready`, refusing);
+  else if (refusing) setState("partial", "Overloaded", refusing);
+  else setState("good", "Serving");
+}
+
+function show(status) {
+  const { instances } = status;
+  const ready = instances.filter((instance) => instance.state === "ready");
+  if (status.model !== latest?.model) {
+    allowChat(true);
+    byId("max-tokens").value = Math.min(256, Math.floor(status.max_context / 2));
+  }
+  latest = status;
+  byId("key-form").hidden = true;
+  byId("main").hidden = false;
+  byId("main").classList.remove("stale");
+  document.title = `llmserve: ${status.model}`;
+  setText(byId("model"), status.model);
+  setText(byId("about"), joinParts(
+    ready[0]?.backend,
+    status.weights,
+    `context of ${formatNumber(status.max_context)}`,
+    formatCount(instances.length, "instance"),
+    `up ${formatAge(status.uptime_s)}`,
+  ));
+  showState(ready.length, instances.length, status.admission);
+  showFigures(status);
+  showCharts(status);
+  showCores(status);
+}
+
+function showAbsence(error) {
+  const cause = error instanceof Refusal ? error.message : "The server does not answer.";
+  setState("bad", "Unreachable", `${cause} Trying again${latest ? "; the figures below are its last" : ""}.`);
+  byId("main").classList.add("stale");
+  addGap();
+  if (latest) showCharts(latest);
+}
+
+function askForKey() {
+  setState("", "Key needed");
+  setMessage("key-error", apiKey ? "The server refused that key." : "");
+  byId("main").hidden = true;
+  byId("key-form").hidden = false;
+  byId("key").select();
+  return new Promise((resolve) => {
+    byId("key-form").onsubmit = (event) => {
+      event.preventDefault();
+      const key = byId("key").value.trim();
+      if (!/^[ -~]+$/.test(key)) return setMessage("key-error", "A key has only ASCII characters.");
+      apiKey = key;
+      resolve();
+    };
+  });
+}
+
+// A hidden tab costs the server nothing.
+async function nextPoll() {
+  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  while (document.hidden) {
+    await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+  }
+}
+
+addEventListener("resize", () => latest && showCharts(latest));
+
+for (;;) {
+  let status;
+  try {
+    status = await (await call("status", AbortSignal.timeout(PATIENCE_MS))).json();
+    if (!status.instances) throw new Error("another server answers here");
+  } catch (error) {
+    if (error.status === 401) {
+      await askForKey();
+      continue;
+    }
+    status = null;
+    showAbsence(error);
+  }
+  if (status) show(status);
+  await nextPoll();
+}
