@@ -1,16 +1,15 @@
 """What a user asks the planner for."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Literal
 
 from llmserve_planner.errors import LlmserveError
+from llmserve_planner.files import user_path
 from llmserve_planner.plan import BackendName, KvFormat, WeightFormat
 from llmserve_planner.step_policy import whole_blocks
-from llmserve_planner.trace import Trace, read_trace
-from llmserve_planner.workloads import WORKLOADS
+from llmserve_planner.trace import Trace
+from llmserve_planner.workloads import WORKLOADS, workload_trace
 
 Preference = Literal["throughput", "latency"]
 
@@ -69,18 +68,12 @@ class PlanRequest:
 
     @cached_property
     def trace(self) -> Trace | None:
-        if self.workload is None or self.workload in WORKLOADS:
-            return None
-        if not os.path.lexists(self.workload):
-            raise LlmserveError(
-                f"{self.workload!r} is not a workload, and not a file. Use one of "
-                f"{', '.join(WORKLOADS)}, a trace, or --prompt-tokens and --output-tokens."
-            )
-        if self.prompt_tokens or self.output_tokens:
-            raise LlmserveError(
-                "A trace has its own lengths. Leave out --prompt-tokens and --output-tokens."
-            )
-        return read_trace(Path(self.workload))
+        return workload_trace(self.workload, bool(self.prompt_tokens or self.output_tokens))
+
+    @property
+    def trace_path(self) -> str | None:
+        """As a plan stores it, to be found from any directory."""
+        return str(user_path(self.workload).resolve()) if self.workload and self.trace else None
 
     def lengths(self, max_positions: int) -> tuple[int, int]:
         """Of a workload that is no trace. Those that the user did not give fit the context."""

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from statistics import fmean
 from typing import Self
 
-from llmserve_planner.errors import LlmserveError
 from llmserve_planner.load import quantile
 from llmserve_planner.trace import Trace
 
@@ -20,7 +18,6 @@ class Traffic:
     lengths: tuple[tuple[int, int], ...]  # prompt and output tokens
     gaps_s: tuple[float, ...] = ()  # empty: requests arrive at random
     longest: int = 0  # of all the requests, sampled or not
-    left_out: int = 0  # as longer than the context
 
     @classmethod
     def alike(cls, prompt_tokens: int, output_tokens: int) -> Self:
@@ -28,23 +25,16 @@ class Traffic:
 
     @classmethod
     def from_trace(cls, trace: Trace, context: int) -> Self:
-        kept = [index for index, pair in enumerate(trace.lengths) if sum(pair) <= context]
-        if not kept:
-            raise LlmserveError(
-                f"The trace's shortest request has {min(map(sum, trace.lengths)):,} tokens, and "
-                f"the context is {context:,}. Raise --max-context, or choose another model."
-            )
-        times_s = [trace.arrivals_s[index] for index in kept] if trace.arrivals_s else []
-        gaps_s = [later - earlier for earlier, later in pairwise(times_s)]
-        picks: range | list[int] = range(len(kept))
-        if len(kept) > _STRETCHES * _STRETCH_REQUESTS:
-            starts = (len(kept) * part // _STRETCHES for part in range(_STRETCHES))
+        trace = trace.within(context)
+        lengths, gaps_s = trace.lengths, trace.gaps_s
+        picks: range | list[int] = range(len(lengths))
+        if len(lengths) > _STRETCHES * _STRETCH_REQUESTS:
+            starts = (len(lengths) * part // _STRETCHES for part in range(_STRETCHES))
             picks = [start + step for start in starts for step in range(_STRETCH_REQUESTS)]
         return cls(
-            tuple(trace.lengths[kept[pick]] for pick in picks),
+            tuple(lengths[pick] for pick in picks),
             tuple(gaps_s[pick] for pick in picks if pick < len(gaps_s)),
-            longest=max(sum(trace.lengths[index]) for index in kept),
-            left_out=len(trace.lengths) - len(kept),
+            longest=max(map(sum, lengths)),
         )
 
     @cached_property

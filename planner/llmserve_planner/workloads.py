@@ -1,11 +1,15 @@
 """The named workloads, and the requests that stand for a workload in a simulation or a test."""
 
 import math
+import os
 import random
 from collections.abc import Sequence
 from itertools import accumulate, cycle, islice
 
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.files import user_path
 from llmserve_planner.load import Load
+from llmserve_planner.trace import Trace, read_trace
 
 # Prompt and output tokens.
 WORKLOADS = {
@@ -15,6 +19,22 @@ WORKLOADS = {
     "translation": (1024, 1024),
 }
 _COUNTED_FOR_EACH_WARM_UP = 4
+
+
+def workload_trace(workload: str | None, lengths_by_hand: bool) -> Trace | None:
+    """What `--workload` names, if that is a file."""
+    if workload is None or workload in WORKLOADS:
+        return None
+    if not os.path.lexists(path := user_path(workload)):
+        raise LlmserveError(
+            f"{workload!r} is not a workload or a file. Give --workload one of "
+            f"{', '.join(WORKLOADS)} or a trace, or use --prompt-tokens and --output-tokens."
+        )
+    if lengths_by_hand:
+        raise LlmserveError(
+            "A trace has its own lengths. Leave out --prompt-tokens and --output-tokens."
+        )
+    return read_trace(path)
 
 
 def make_load(

@@ -82,7 +82,7 @@ def test_a_trace_gives_lengths_and_pace_and_says_what_is_left_out(tmp_path):
     trace = tmp_path / "my trace.csv"
     trace.write_text("time,prompt_tokens,output_tokens\n0,30,2\n0.01,900,2\n0.02,50,3\n")
     run = run_of(Quirks(), "--workload", trace, "--requests", 4)
-    assert run.offered.rate_per_s == pytest.approx(100)
+    assert run.offered.rate_per_s == pytest.approx(50)  # those that are sent keep their times
     assert {(one.prompt_tokens, one.output_tokens) for one in run.requests} == {(30, 2), (50, 3)}
     assert any("1 of the trace's 3 requests exceed" in note for note in run.notes)
 

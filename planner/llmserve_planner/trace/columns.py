@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from llmserve_planner.trace.table import BadTrace, Cell, Row
+from llmserve_planner.trace.table import Row
+from llmserve_planner.user_files.cells import BadFile, Cell
 
 # What `llmserve up --record-trace` writes. The lengths are not last, so a cut row shows.
 RECORDING_COLUMNS = ("time", "prompt_tokens", "output_tokens", "outcome", "llmserve_format")
@@ -84,13 +85,13 @@ def find_columns(names: Sequence[str], line: int) -> Columns | None:
     """None if these are not the names of a trace's columns."""
     try:
         return _find_columns(tuple(names))
-    except BadTrace as error:
-        raise BadTrace(str(error), line) from None
+    except BadFile as error:
+        raise BadFile(str(error), line) from None
 
 
-def missing_names(names: Sequence[str], line: int) -> BadTrace:
+def missing_names(names: Sequence[str], line: int) -> BadFile:
     shown = ", ".join(repr(name[:30]) for name in names[:8])
-    return BadTrace(
+    return BadFile(
         f"no lengths of both prompt and output among {shown}. Name the columns "
         "prompt_tokens, output_tokens and, if there are times, time.",
         line,
@@ -106,7 +107,7 @@ def _find_columns(names: tuple[str, ...]) -> Columns | None:
             found = [(i, m) for i, key in enumerate(keys) if (m := re.fullmatch(pattern, key))]
             if len(found) > 1:
                 first, second = (names[index] for index, _ in found[:2])
-                raise BadTrace(f"{first!r} and {second!r} could both be {meaning}. Rename one.")
+                raise BadFile(f"{first!r} and {second!r} could both be {meaning}. Rename one.")
             if found:
                 return found[0]
         return None

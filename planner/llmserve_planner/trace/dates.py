@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from llmserve_planner.trace.table import Cell
+from llmserve_planner.user_files.cells import Cell
 
 DAY_S = 86400
 

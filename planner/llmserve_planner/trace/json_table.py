@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 
 from llmserve_planner.trace.columns import find_columns, missing_names
-from llmserve_planner.trace.table import BadTrace, Table
+from llmserve_planner.trace.table import Table
+from llmserve_planner.user_files.cells import BadFile
 
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
 
@@ -18,7 +19,7 @@ def read_json(text: str, notes: list[str]) -> Table:
             raise missing_names(list(fields), line)
         first = first or columns
         if columns.time_name != first.time_name:
-            raise BadTrace(
+            raise BadFile(
                 f"its time is under {columns.time_name or 'no key'}, and the first request's "
                 f"under {first.time_name or 'no key'}. Use the same key throughout.",
                 line,
@@ -45,9 +46,9 @@ def _objects(text: str, notes: list[str]) -> Iterator[tuple[int, dict[str, objec
                 notes.append(f"Line {line}, the last, is cut short and is left out.")
                 return
             problem = error.msg if isinstance(error, json.JSONDecodeError) else "too large a value"
-            raise BadTrace(f"not JSON ({problem}). Correct it, or delete it.", line) from error
+            raise BadFile(f"not JSON ({problem}). Correct it, or delete it.", line) from error
         if not isinstance(fields, dict):
-            raise BadTrace("not a JSON object. Write one for each request.", line)
+            raise BadFile("not a JSON object. Write one for each request.", line)
         yield line, fields
 
 

@@ -1,6 +1,5 @@
 """From a file to its requests, in order of arrival."""
 
-import json
 import re
 from dataclasses import dataclass
 from itertools import cycle, pairwise
@@ -9,16 +8,13 @@ from pathlib import Path
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.trace.csv_table import read_csv
 from llmserve_planner.trace.json_table import read_json
-from llmserve_planner.trace.numbers import read_counts
-from llmserve_planner.trace.table import BadTrace, Row, name_lines
+from llmserve_planner.trace.table import Row
 from llmserve_planner.trace.times import read_times
 from llmserve_planner.units import format_count, format_seconds
+from llmserve_planner.user_files.cells import BadFile, name_lines, naming
+from llmserve_planner.user_files.decoding import decode
+from llmserve_planner.user_files.numbers import read_counts
 
-_NOT_TEXT = {
-    b"PK\x03\x04": "it is a workbook or a zip file. Save the sheet as CSV.",
-    b"\xd0\xcf\x11\xe0": "it is a workbook. Save the sheet as CSV.",
-    b"\x1f\x8b": "it is compressed. Unpack it with gunzip.",
-}
 _LONG_PAUSE_S = 600
 
 
@@ -28,31 +24,39 @@ class Trace:
     arrivals_s: tuple[float, ...] = ()  # sorted, from 0 to above 0; empty if the file has no times
     notes: tuple[str, ...] = ()  # what was assumed or left out, to be shown to the user
 
+    @property
+    def gaps_s(self) -> tuple[float, ...]:
+        return tuple(later - earlier for earlier, later in pairwise(self.arrivals_s))
+
+    def within(self, context: int) -> "Trace":
+        """Without the requests that a server with this context would refuse."""
+        kept = [index for index, pair in enumerate(self.lengths) if sum(pair) <= context]
+        if len(kept) == len(self.lengths):
+            return self
+        if not kept:
+            raise LlmserveError(
+                f"The trace's shortest request has {min(map(sum, self.lengths)):,} tokens, and "
+                f"the context is {context:,}. Plan with a higher --max-context, or another model."
+            )
+        times_s = [self.arrivals_s[index] for index in kept if self.arrivals_s]
+        arrivals_s = tuple(time_s - times_s[0] for time_s in times_s)
+        note = (
+            f"{len(self.lengths) - len(kept):,} of the trace's {len(self.lengths):,} requests "
+            f"exceed the context of {context:,}. The server would refuse them, so they are "
+            "left out."
+        )
+        lengths = tuple(self.lengths[index] for index in kept)
+        return Trace(lengths, arrivals_s if any(arrivals_s) else (), (*self.notes, note))
+
 
 def read_trace(path: Path) -> Trace:
     try:
-        return _parse(_decode(path.read_bytes()))
+        with naming(path):
+            return _parse(decode(path.read_bytes()))
     except OSError as error:
         raise LlmserveError(
             f"Cannot read the trace {path}: {error.strerror}. Give a CSV or JSON Lines file."
         ) from error
-    except BadTrace as error:
-        line = f", line {error.line}" if error.line else ""
-        raise LlmserveError(f"{path}{line}: {error}") from error
-
-
-def _decode(raw: bytes) -> str:
-    for magic, problem in _NOT_TEXT.items():
-        if raw.startswith(magic):
-            raise BadTrace(problem)
-    encoding = json.detect_encoding(raw)  # any of the UTFs, with or without a BOM
-    text = raw.decode(encoding, "replace")
-    if encoding == "utf-8" and "\ufffd" in text:
-        text = raw.decode("cp1252", "replace")
-    text = text.rstrip("\0\x1a")  # what a power cut, or DOS, leaves at the end
-    if "\0" in text:
-        raise BadTrace("it is not text. Save it as CSV.")
-    return re.sub(r"\r+\n?", "\n", text)
 
 
 def _parse(text: str) -> Trace:
@@ -80,7 +84,7 @@ def _lengths(rows: list[Row], notes: list[str]) -> list[tuple[int, int]]:
     known = [row for row in rows if not row.length_unknown]
     prompts, known_outputs = read_counts([r.prompt for r in rows], [r.output for r in known])
     if not (any(prompts) and known):
-        raise BadTrace(
+        raise BadFile(
             "it holds no request that was served. Give a row for each, with its lengths in tokens."
         )
     if len(known) < len(rows):

@@ -1,18 +1,16 @@
 """Turns a workload and a pace into the loads that are sent."""
 
-import itertools
-import math
-import os
 import statistics
+import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 from llmserve.bench.results import Offered
 from llmserve_planner.errors import LlmserveError
+from llmserve_planner.files import user_path
 from llmserve_planner.load import Load
 from llmserve_planner.plan import Plan
-from llmserve_planner.trace import read_trace
-from llmserve_planner.workloads import WORKLOADS, make_load
+from llmserve_planner.trace import Trace
+from llmserve_planner.workloads import WORKLOADS, make_load, workload_trace
 
 # The size of a repeat: small enough for several to fit in a minute or two on a CPU.
 _REQUESTS_PER_CLIENT = 2
@@ -63,19 +61,8 @@ class Demand:
 def choose_demand(
     request: DemandRequest, plan: Plan | None, max_context: int | None = None
 ) -> Demand:
-    name, lengths, gaps_s, notes = _workload(request, plan)
-    context = plan.max_context if plan else max_context or math.inf
-    fitting = tuple(pair for pair in lengths if sum(pair) <= context)
-    if not fitting:
-        raise LlmserveError(
-            f"The workload needs {min(map(sum, lengths)):,} tokens for a request, and the server's "
-            f"context is {context:,}. Use a shorter workload, or a server with a longer context."
-        )
-    if left_out := len(lengths) - len(fitting):
-        notes += (
-            f"{left_out:,} of the trace's {len(lengths):,} requests exceed the server's context "
-            f"of {context:,} tokens, and were left out.",
-        )
+    name, trace = _workload(request, plan, plan.max_context if plan else max_context or sys.maxsize)
+    fitting, gaps_s = trace.lengths, trace.gaps_s
 
     clients, rate_per_s = request.clients, request.rate_per_s
     if not (clients or rate_per_s):
@@ -95,37 +82,36 @@ def choose_demand(
         _REQUESTS_PER_CLIENT * (clients or 0),
         round(_ARRIVALS_SPAN_S * (rate_per_s or 0)),
     )
-    return Demand(offered, fitting, gaps_s if rate_per_s else (), requests, notes)
+    return Demand(offered, fitting, gaps_s if rate_per_s else (), requests, trace.notes)
 
 
-def _workload(
-    request: DemandRequest, plan: Plan | None
-) -> tuple[str, tuple[tuple[int, int], ...], tuple[float, ...], tuple[str, ...]]:
-    """Its name, lengths, gaps between arrivals, and notes."""
-    by_hand = request.prompt_tokens or request.output_tokens
+def _workload(request: DemandRequest, plan: Plan | None, context: int) -> tuple[str, Trace]:
+    """Its name, and those of its requests that fit the context."""
+    by_hand = bool(request.prompt_tokens or request.output_tokens)
     name = request.workload
     if name is None and plan and not by_hand:
         name = plan.workload.trace
-    if name is None or name in WORKLOADS:
-        prompt, output = WORKLOADS[name or "chat"]
-        if name is None and plan:
-            prompt, output = plan.workload.prompt_tokens, plan.workload.output_tokens
-        pair = (request.prompt_tokens or prompt, request.output_tokens or output)
-        return _name_lengths(*pair), (pair,), (), ()
+    try:
+        trace = workload_trace(name, by_hand)
+    except LlmserveError as error:
+        if request.workload:
+            raise
+        raise LlmserveError(
+            f"The server's plan is for a trace that is not here. {error}"
+        ) from error
+    if name and trace:
+        return name, trace.within(context)
 
-    if not os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (never raise)
-        whose = "" if request.workload else "The server's plan is for a trace that is not here. "
+    prompt, output = WORKLOADS[name or "chat"]
+    if name is None and plan:
+        prompt, output = plan.workload.prompt_tokens, plan.workload.output_tokens
+    pair = (request.prompt_tokens or prompt, request.output_tokens or output)
+    if sum(pair) > context:
         raise LlmserveError(
-            f"{whose}{name!r} is not a workload or a file. Give --workload one of "
-            f"{', '.join(WORKLOADS)}, or a trace."
+            f"The workload needs {sum(pair):,} tokens for a request, and the server's context is "
+            f"{context:,}. Use a shorter workload, or a server with a longer context."
         )
-    if by_hand:
-        raise LlmserveError(
-            "A trace has its own lengths. Leave out --prompt-tokens and --output-tokens."
-        )
-    trace = read_trace(Path(path))
-    gaps_s = tuple(later - earlier for earlier, later in itertools.pairwise(trace.arrivals_s))
-    return name, trace.lengths, gaps_s if any(gaps_s) else (), trace.notes
+    return _name_lengths(*pair), Trace((pair,))
 
 
 def is_planned_load(offered: Offered, plan: Plan) -> bool:
@@ -133,7 +119,7 @@ def is_planned_load(offered: Offered, plan: Plan) -> bool:
     if (offered.clients, offered.rate_per_s) != _planned_pace(plan):
         return False
     if workload.trace:
-        return Path(offered.workload).resolve() == Path(workload.trace).resolve()
+        return user_path(offered.workload).resolve() == user_path(workload.trace).resolve()
     return offered.workload == _name_lengths(workload.prompt_tokens, workload.output_tokens)
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from llmserve_planner.trace.table import Cell
+from llmserve_planner.user_files.cells import Cell
 
 MAX_TOKENS = 10**8  # beyond any model: such a number is a time, or an id
 
@@ -64,6 +64,16 @@ def read_decimals(cells: Sequence[Cell], delimiter: str) -> list[float]:
             )
         values.append(value)
     return values
+
+
+def read_decimal(cell: Cell, others: Sequence[Cell], delimiter: str) -> float | None:
+    """None if it is no number. The others count only where it could be read in two ways."""
+    cells = [cell, *others] if reads_two_ways(cell) else [cell]
+    return _parse(cell, _decimal_mark(cells, delimiter))
+
+
+def reads_two_ways(cell: Cell) -> bool:
+    return bool(_EITHER_WAY.fullmatch(cell.text))
 
 
 def _decimal_mark(cells: Sequence[Cell], delimiter: str) -> str:

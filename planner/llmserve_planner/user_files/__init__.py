@@ -1,0 +1,1 @@
+"""Reading the files that people type and spreadsheets save: traces, machine lists and plans."""
