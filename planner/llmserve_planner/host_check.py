@@ -1,5 +1,6 @@
 """Whether a plan, perhaps edited or made elsewhere, can run on a machine."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -61,28 +62,44 @@ def _cpu_problems(plan: Plan, machine: Machine) -> Iterator[str]:
         )
 
 
-def _memory_problems(
-    plan: Plan, machine: Machine, footprint: Footprint, converted: bool
-) -> Iterator[str]:
+def memory_shortfall(
+    plan: Plan, machine: Machine, footprint: Footprint, headroom: float
+) -> str | None:
+    """What serving needs and the machine lacks, if this share of its free memory is kept back."""
     use = memory_use(footprint, plan.instances)
     usable = {node.id: node.free_bytes for node in machine.nodes if node.has_usable_memory}
     if absent := use.node_bytes.keys() - usable:
-        yield (
+        return (
             f"It names memory nodes {format_ids(absent)}, and only {format_ids(usable)} "
             "have memory that may be used."
         )
-        return
-    # No headroom here: it is what lets a plan start after free memory has shrunk a little.
+    free_bytes, has = _free(machine)
+    if use.total_bytes > free_bytes * (1 - headroom):
+        return f"It needs {format_bytes(use.total_bytes)}, and {has}."
+    short = [
+        f"It needs {format_bytes(size)} on node {node}, which has {format_bytes(free)}."
+        for node, size in use.node_bytes.items()
+        if (free := usable[node]) is not None and size > free * (1 - headroom)
+    ]
+    return " ".join(short) or None
+
+
+def _free(machine: Machine) -> tuple[float, str]:
     budget = memory_budget(machine, headroom=0)
-    total_bytes = machine.free_bytes or budget.total_bytes
-    has = f"{budget.source} is {format_bytes(total_bytes)}"
-    if budget.assumed:
+    free_bytes = machine.free_bytes or budget.total_bytes
+    return (
+        math.inf if budget.assumed else free_bytes,
+        f"{budget.source} is {format_bytes(free_bytes)}",
+    )
+
+
+def _memory_problems(
+    plan: Plan, machine: Machine, footprint: Footprint, converted: bool
+) -> Iterator[str]:
+    # No headroom here: it is what lets a plan start after free memory has shrunk a little.
+    if shortfall := memory_shortfall(plan, machine, footprint, headroom=0):
+        yield shortfall
         return
-    if use.total_bytes > total_bytes:
-        yield f"It needs {format_bytes(use.total_bytes)}, and {has}."
-        return
-    if not converted and footprint.conversion_bytes > total_bytes:
+    free_bytes, has = _free(machine)
+    if not converted and footprint.conversion_bytes > free_bytes:
         yield f"Converting the weights needs {format_bytes(footprint.conversion_bytes)}, and {has}."
-    for node, size in use.node_bytes.items():
-        if (free := usable[node]) is not None and size > free:
-            yield f"It needs {format_bytes(size)} on node {node}, which has {format_bytes(free)}."

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from llmserve_planner.calibrated import calibration_notes
+from llmserve_planner.cloud.hardware import error_range, has_amx
+from llmserve_planner.cloud.offers import Offer
 from llmserve_planner.deployment import Bounds
 from llmserve_planner.layouts import SHARED_FRONT_END_CORES
-from llmserve_planner.plan import Plan
+from llmserve_planner.memory import Footprint
+from llmserve_planner.plan import BackendName, Plan
 from llmserve_planner.problem import Problem
 from llmserve_planner.request import PlanRequest
 from llmserve_planner.search import Candidate
@@ -20,15 +23,73 @@ def explain(problem: Problem, plan: Plan, choice: Candidate) -> Iterator[str]:
     yield from calibration_notes(problem.costs.footprint)
 
 
+def offer_summary(offer: Offer) -> str:
+    """The machine as it was understood."""
+    parts = [
+        f"{format_count(offer.cores, 'core')} ({format_count(offer.vcpus, 'vCPU')}) of "
+        f"{offer.family or offer.cpu_model}",
+        format_count(offer.sockets, "socket"),
+        format_count(offer.numa_nodes, "NUMA node"),
+        format_count(offer.l3_domains, "L3 domain") + " (assumed)" * offer.topology_assumed,
+        f"{offer.memory_gib:g} GiB",
+    ]
+    if offer.memory_channels:
+        parts.append(f"{format_count(offer.memory_channels, 'memory channel')} a socket")
+    if offer.memory_mt_s:
+        parts.append(f"{offer.memory_mt_s:g} MT/s")
+    if offer.usd_per_hour:
+        source = ", ".join(filter(None, (offer.region, offer.price_date)))
+        parts.append(f"${offer.usd_per_hour:.6g} an hour" + f" ({source})" * bool(source))
+    return f"{offer.name}: {', '.join(parts)}."
+
+
+def offer_notes(offer: Offer, footprint: Footprint, backend: BackendName) -> list[str]:
+    """How far a prediction for a machine that is not here can be trusted."""
+    return [basis_note(offer, footprint, backend), *filter(None, [amx_note(offer, backend)])]
+
+
+def basis_note(offer: Offer, footprint: Footprint, backend: BackendName) -> str:
+    seen, errors = offer.calibration, error_range(offer, backend)
+    likely = f"The real speed is likely to be {errors.low:.2g} to {errors.high:.3g} times this."
+    if seen is None:
+        return (
+            f"Estimated, not measured: llmserve has not run on {offer.name}. Measurements of "
+            "llama.cpp on cloud machines test how speed scales with hardware, but our own engine's "
+            f"efficiency is known only on the CPUs where it has run. {errors.reason} {likely} To "
+            "measure it, run `llmserve plan --save-profile FILE` there, and plan with that "
+            "profile."
+        )
+    if seen.backend != backend:
+        return (
+            f"Measured on {offer.name}: its topology and memory bandwidth. Estimated: the "
+            f"{backend} back end's speed, as the profile is of the {seen.backend} one. {likely}"
+        )
+    if footprint.basis != "measured":
+        return (
+            f"Measured on {offer.name}: its topology, its memory bandwidth, and steps of a "
+            f"{seen.shape.parameters / 1e9:.3g} B model with {seen.weights} weights. Estimated "
+            "from those: this model's steps."
+        )
+    return (
+        f"Measured on {offer.name}: its topology, its memory bandwidth and this model's steps. "
+        f"Queues are simulated. {likely}"
+    )
+
+
+def amx_note(offer: Offer, backend: BackendName) -> str | None:
+    if backend != "native" or not has_amx(offer):
+        return None
+    return (
+        f"{offer.family or offer.cpu_model} has AMX, which our engine does not use. The vLLM back "
+        "end (--backend vllm) may prefill faster."
+    )
+
+
 def _trace_notes(problem: Problem, plan: Plan) -> Iterator[str]:
     if not (trace := problem.trace):
         return
+    trace = trace.within(plan.max_context)
     yield from trace.notes
-    if left_out := problem.search.sizing.traffic.left_out:
-        yield (
-            f"{left_out:,} of the trace's {len(trace.lengths):,} requests exceed the context of "
-            f"{plan.max_context:,}. The server would refuse them, so they are left out."
-        )
     if plan.workload.rate_per_s is None and any(trace.arrivals_s):
         rate_per_s = (len(trace.lengths) - 1) / trace.arrivals_s[-1]
         yield (

@@ -12,16 +12,27 @@ from pydantic_core import ErrorDetails
 
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.files import replace_text
-from llmserve_planner.plan import FORMAT, InstancePlan, Plan, Predicted, Targets, Workload
+from llmserve_planner.plan import (
+    FORMAT,
+    CoreGroup,
+    InstancePlan,
+    Plan,
+    Predicted,
+    Targets,
+    Topology,
+    Workload,
+)
 
 _HEADER = "# An llmserve plan. Edit it freely: `llmserve up` checks it against the host.\n"
 _COMMENTS = {
     "model": "A Hugging Face id, or a folder.",
+    "machine": "If set, `up` maps the CPU and node numbers below onto the real machine's.",
     "backend": "native, torch, zentorch, ipex or vllm, and its interpreter (null: the usual one).",
     "weights": "Weights: int8, int4 or bf16. KV cache: int8 or int16.",
     "max_context": "The longest request, prompt and output together, in tokens.",
     "pinned": "false lets threads float and leaves memory unbound, for comparison.",
     "front_end_cpus": "CPUs kept for HTTP and text. Empty: it shares the instances' cores.",
+    "front_end_processes": "How many processes serve HTTP and text.",
     "workload": "The load that was planned for. Without a rate, every batch slot is kept full.",
     "targets": "p95 time to first token, and time per output token.",
     "instances": (
@@ -32,12 +43,15 @@ _COMMENTS = {
         "  step_tokens   tokens in a step, decodes and prefill chunks together\n"
         "  kv_tokens     its KV pool; at least max_context"
     ),
+    "topology": "What those numbers mean: each L3's cores, by their first threads.",
     "predicted": "For information: after an edit, `llmserve up` predicts again.",
 }
 _SECTIONS: dict[str | int, type[BaseModel]] = {
     "workload": Workload,
     "targets": Targets,
     "instances": InstancePlan,
+    "topology": Topology,
+    "groups": CoreGroup,
     "predicted": Predicted,
 }
 
@@ -75,7 +89,9 @@ _Dumper.add_representer(list, _Dumper.represent_ids)
 def write_plan(plan: Plan, path: Path) -> None:
     """Replace `path` in one step, so that a failure leaves the old plan whole."""
     text = _HEADER
-    for key, value in plan.model_dump().items():
+    # A plan for the machine that it was made on keeps that machine's own numbers.
+    unused = set() if plan.machine else {"machine", "topology"}
+    for key, value in plan.model_dump(exclude=unused).items():
         if key in _COMMENTS:
             text += "\n" + "".join(f"# {line}\n" for line in _COMMENTS[key].splitlines())
         text += yaml.dump({key: value}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
@@ -105,6 +121,8 @@ def read_plan(path: Path) -> Plan:
     except ValidationError as error:
         problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
         raise LlmserveError(f"Correct {path}, or run `llmserve plan` again:{problems}") from error
+    if plan.machine is None:
+        plan = plan.model_copy(update={"topology": None})
     with suppress(OSError):  # a name that cannot be a path is reported when the model is fetched
         if (folder := path.parent / plan.model).is_dir():
             return plan.model_copy(update={"model": str(folder.resolve())})
@@ -132,7 +150,8 @@ def _explain(problem: ErrorDetails) -> str:
     location = problem["loc"]
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
     if problem["type"] == "extra_forbidden":
-        known = list((_SECTIONS[location[0]] if len(location) > 1 else Plan).model_fields)
+        sections = [_SECTIONS[part] for part in location[:-1] if part in _SECTIONS]
+        known = list((sections[-1] if sections else Plan).model_fields)
         close = difflib.get_close_matches(str(location[-1]).lower(), known, n=1)
         remedy = f"Did you mean {close[0]}?" if close else f"The keys here are {', '.join(known)}."
         return f"{where} is not a known key. {remedy}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from llmserve_planner.errors import LlmserveError
-from llmserve_planner.files import replace_text
+from llmserve_planner.files import replace_text, user_path
 from llmserve_planner.measurements import FORMAT, Calibration
 
 _REMEDY = "Save one with `llmserve plan --save-profile FILE`."
@@ -14,7 +14,7 @@ _REMEDY = "Save one with `llmserve plan --save-profile FILE`."
 
 def write_profile(calibration: Calibration, path: Path) -> None:
     try:
-        replace_text(path, calibration.model_dump_json(indent=1) + "\n")
+        replace_text(user_path(path), calibration.model_dump_json(indent=1) + "\n")
     except OSError as error:
         raise LlmserveError(
             f"Cannot write the profile to {path}: {error.strerror}. Choose another file."
@@ -23,7 +23,7 @@ def write_profile(calibration: Calibration, path: Path) -> None:
 
 def read_profile(path: Path) -> Calibration:
     try:
-        fields = json.loads(path.read_bytes())  # which detects UTF-16 and byte-order marks
+        fields = json.loads(user_path(path).read_bytes())  # which detects UTF-16 and BOMs
     except OSError as error:
         raise LlmserveError(
             f"Cannot read the profile {path}: {error.strerror}. {_REMEDY}"

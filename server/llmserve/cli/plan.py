@@ -10,9 +10,11 @@ from typer import Option
 from llmserve.cli.backend_choice import choose_backend
 from llmserve.cli.models import resolve_model, weights_converted
 from llmserve.cli.plan_flags import DEFAULT_MODEL, DEFAULT_PLAN, PlanFlags, with_plan_flags
+from llmserve.cli.plan_machine import plan_for_machine
 from llmserve.cli.plan_report import print_outcome
 from llmserve.cli.speeds import Speeds
 from llmserve.cli.topology import JsonFlag, SysrootOption
+from llmserve_planner.errors import LlmserveError
 from llmserve_planner.plan_file import write_plan
 from llmserve_planner.planner import Outcome, make_plan
 from llmserve_planner.request import PlanRequest
@@ -20,7 +22,13 @@ from llmserve_planner.request import PlanRequest
 
 def plan_from_flags(flags: PlanFlags, sysroot: Path | None = None, here: bool = True) -> Outcome:
     """`here`: the plan is to run on this machine, whichever one a profile was saved on."""
+    if flags.names_machine and here:
+        raise LlmserveError(
+            "This command measures the machine that it runs on. Leave out --machine."
+        )
     model, config = resolve_model(DEFAULT_MODEL if flags.model is None else flags.model)
+    if flags.names_machine:
+        return plan_for_machine(flags, model, config, sysroot)
     request = flags.request(model)
     speeds = Speeds(flags, sysroot, here)
 
@@ -56,4 +64,5 @@ def plan(
     else:
         print_outcome(outcome)
         argument = "" if output == DEFAULT_PLAN else f" {shlex.quote(str(output))}"
-        print(f"\nWrote {output}. Serve it with: llmserve up{argument}")
+        where = f"Copy it to {outcome.plan.machine}, and serve" if outcome.plan.machine else "Serve"
+        print(f"\nWrote {output}. {where} it with: llmserve up{argument}")

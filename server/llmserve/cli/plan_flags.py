@@ -3,7 +3,6 @@
 import functools
 import inspect
 import math
-import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from typer import BadParameter, Option
 
 from llmserve_planner.errors import LlmserveError
+from llmserve_planner.files import user_path
 from llmserve_planner.plan import BackendName, KvFormat, WeightFormat
 from llmserve_planner.request import PlanRequest, Preference
 from llmserve_planner.units import parse_bytes, parse_seconds
@@ -34,6 +34,12 @@ def _count(help_text: str, least: int = 1, most: int = 2**31) -> Any:
         return value
 
     return Option(metavar="N", help=help_text, callback=check)
+
+
+MachinesOption = Annotated[
+    list[Path] | None,
+    _text("FILE", "Your own prices, machines and profiles, as CSV or YAML. Repeatable."),
+]
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,14 @@ class PlanFlags:
         Path | None, _text("FILE", "Plan from measurements that were saved, perhaps elsewhere.")
     ] = None
     save_profile: Annotated[Path | None, _text("FILE", "Save the measurements.")] = None
+    machine: Annotated[
+        str | None, _text("NAME", "Plan for a machine that is not here, such as aws/m7a.8xlarge.")
+    ] = None
+    machines: MachinesOption = None
+
+    @property
+    def names_machine(self) -> bool:
+        return self.machine is not None or bool(self.machines)
 
     @property
     def given(self) -> list[str]:
@@ -142,7 +156,7 @@ def _parse(flag: str, text: str | None, parse: Callable[[str], _Value]) -> _Valu
 def find_interpreter(name: str | None) -> str | None:
     if name is None:
         return None
-    found = shutil.which(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on ~typo)
+    found = shutil.which(user_path(name) if name.startswith("~") else name)
     if found is None:
         raise LlmserveError(
             f"The back end's interpreter, {name}, is not a program. Give the path of a Python, "

@@ -33,7 +33,8 @@ def print_outcome(outcome: Outcome) -> None:
     )
     section("Layout", _layout(plan))
     section("Memory", _memory(outcome))
-    source = f"estimated for a {profile.hardware.name} CPU ({profile.backend.kernels})"
+    cpu = plan.machine or f"a {profile.hardware.name} CPU"
+    source = f"estimated for {cpu} ({profile.backend.kernels})"
     if seen := profile.calibration:
         how = "from" if plan.predicted.basis == "measured" else "estimated from other"
         source = f"{how} steps measured with {seen.description} on {seen.machine.processor.name}"

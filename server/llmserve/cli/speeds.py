@@ -58,15 +58,7 @@ class Speeds:
         self._measures = self.local and not saved and bool(asked or not declined)
 
     def complete(self, request: PlanRequest) -> PlanRequest:
-        """A profile's back end is the default, and the only one that it can speak for."""
-        if not self._saved or self._saved.backend == request.backend:
-            return request
-        if self._flags.backend is None:
-            return replace(request, backend=self._saved.backend)
-        raise LlmserveError(
-            f"{self._flags.profile} measures the {self._saved.backend} back end, not "
-            f"{request.backend}. Leave out --backend, or save a profile with that one."
-        )
+        return with_backend_of(self._saved, self._flags, request) if self._saved else request
 
     def profile(self, request: PlanRequest, config: Mapping[str, Any]) -> Profile:
         if self._saved:
@@ -91,6 +83,16 @@ class Speeds:
     def save(self, profile: Profile) -> None:
         if self._flags.save_profile and profile.calibration:
             write_profile(profile.calibration, self._flags.save_profile)
+
+
+def with_backend_of(seen: Calibration, flags: PlanFlags, request: PlanRequest) -> PlanRequest:
+    """A profile's back end is the default, and the only one that it can speak for."""
+    if flags.backend in (None, seen.backend):
+        return replace(request, backend=seen.backend)
+    raise LlmserveError(
+        f"{flags.profile} measures the {seen.backend} back end, not {request.backend}. "
+        "Leave out --backend, or save a profile with that one."
+    )
 
 
 def _check_flags(flags: PlanFlags, sysroot: Path | None) -> None:
