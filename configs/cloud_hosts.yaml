@@ -10,8 +10,9 @@
 #   ghz            a busy core's clock while most of the socket is idle. Absent: the family's
 format: 1
 
-# How hard the other tenants' cores read memory, as a share of how hard ours do.
-neighbour_load: 0.15
+# How hard the other tenants' cores read memory, as a share of how hard ours do. Chosen to
+# match the bandwidth that the smaller sizes measured.
+neighbour_load: 0.1
 
 hosts:
   aws/Milan: {cores: 48, nodes: 2, ghz: 3.6}

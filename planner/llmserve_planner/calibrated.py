@@ -16,10 +16,12 @@ _BUSY_SHARE = 0.1
 
 def measured_profile(seen: Calibration) -> Profile:
     table = estimate_profile(seen.machine.processor, seen.backend)
-    return Profile(_hardware(seen, table.hardware), _backend(seen, table), table.front_end, seen)
+    # Steps were timed with every core busy, so these effects are in the rates already.
+    hardware = replace(table.hardware, read_share=1.0, knee=math.inf, busy_slowdown=1.0)
+    return Profile(with_bandwidth(hardware, seen), _backend(seen, table), table.front_end, seen)
 
 
-def _hardware(seen: Calibration, table: HardwareProfile) -> HardwareProfile:
+def with_bandwidth(table: HardwareProfile, seen: Calibration) -> HardwareProfile:
     machine, read = seen.machine, seen.bandwidth
     nodes_on = Counter(socket for sockets in machine.node_sockets.values() for socket in sockets)
     several_l3s = len({core.l3 for core in machine.cores}) > len(nodes_on)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from llmserve_planner.catalog import load_config
 from llmserve_planner.errors import LlmserveError
@@ -16,6 +17,7 @@ class CpuFamily:
     title: str
     signature: str
     flags: frozenset[str]
+    cores: int
     ghz: float
     macs_per_cycle: int
     core_gb_s: float
@@ -24,6 +26,7 @@ class CpuFamily:
     mt_s: int
     models: tuple[int, ...] = ()  # empty: all that have the signature
     kin: str | None = None
+    busy_ghz: float | None = None
     l3_cores: int | None = None
     link_gb_s: float | None = None
     l3s_per_link: int = 1
@@ -46,16 +49,10 @@ class CpuFamily:
 
 @cache
 def cpu_families() -> tuple[CpuFamily, ...]:
-    return tuple(
-        CpuFamily(
-            **row
-            | {
-                "flags": frozenset(row["flags"]),
-                "models": (*parse_ids(str(row.get("models", ""))),),
-            }
-        )
-        for row in load_config("cpu_families")["families"]
-    )
+    def family(flags: list[str], models: int | str = "", **figures: Any) -> CpuFamily:
+        return CpuFamily(flags=frozenset(flags), models=tuple(parse_ids(str(models))), **figures)
+
+    return tuple(family(**row) for row in load_config("cpu_families")["families"])
 
 
 def detect_family(processor: Processor) -> CpuFamily | None:

@@ -24,10 +24,16 @@ class HardwareProfile:
     barrier_s: float
     cross_l3_barrier_s: float
     cross_socket_barrier_s: float
+    exchange_s: float
+    cross_socket_exchange: float
+    read_share: float
+    knee: float
     link_gb_s: float | None = None
     l3s_per_link: int = 1
     link_cores: int = 8
     machine_gb_s: float | None = None  # everything at once, where that has been measured
+    socket_cores: int = 1
+    busy_slowdown: float = 1.0  # a lone core's clock over that of `socket_cores` busy ones
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class BackendProfile:
     bf16_gmacs: float
     attention_gmacs: float
     max_core_gb_s: float
-    barriers_per_layer: int
+    barriers_per_layer: float
     layer_s: float
     step_s: float
     logit_s: float
@@ -56,6 +62,7 @@ class BackendProfile:
     sequence_s: float = 0.0
     scored_logit_bytes: int = 0
     widening: int = 1  # 2 where 16-bit weights and KV are held as float32
+    page_skew: float = 0.0  # the share of weights on an instance's first node, beyond interleaving
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,8 @@ def _estimate_hardware(family: CpuFamily | None) -> HardwareProfile:
         link_gb_s=family.link_gb_s,
         l3s_per_link=family.l3s_per_link,
         link_cores=family.link_cores,
+        socket_cores=family.cores,
+        busy_slowdown=family.ghz / (family.busy_ghz or family.ghz),
         **table["common"],
     )
 

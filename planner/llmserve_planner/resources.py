@@ -9,15 +9,18 @@ from llmserve_planner.layouts import Placement
 from llmserve_planner.machine import Core, Machine
 from llmserve_planner.profiles import HardwareProfile, Profile
 
+_CLOCK_CURVE = 1.5  # a socket keeps its clock at first, and loses it as power runs short
+
 
 @dataclass(frozen=True)
 class Resources:
     """What one instance has while all of them run."""
 
-    cores: float  # in fast cores
+    cores: float  # in fast cores at their full clock
     read_gb_s: float
     read_limit: str  # the cap that sets `read_gb_s`
     barrier_s: float
+    exchange_s: float = 0.0  # for each activation that its threads hand to each other
 
 
 # A path to memory: its kind, and which one of that kind.
@@ -29,53 +32,75 @@ def share_machine(
 ) -> list[Resources]:
     """Each path to memory is shared among the cores that read through it, by their traffic."""
     hardware = profile.hardware
-    traffic = [_traffic(machine, place, hardware) for place in placements]
+    traffic = [_traffic(machine, place, profile) for place in placements]
     load: defaultdict[_Path, float] = defaultdict(float)
     for paths in traffic:
         for path, cores in paths.items():
             load[path] += cores
     capacities = _capacities_gb_s(machine, hardware)
-    per_core_gb_s = {path: capacities[path] / load[path] for path in load}
+    per_core_gb_s = {path: hardware.read_share * capacities[path] / load[path] for path in load}
     users = Counter(core.cpus for place in placements for core in place.cores)  # SMT siblings
+    busy = Counter(machine.core_of[cpus[0]].socket for cpus in users)
+    clocks = {socket: _clock_share(cores, hardware) for socket, cores in busy.items()}
 
     shares = []
     for place, paths in zip(placements, traffic, strict=True):
-        # Work is claimed in chunks, so the cores' own links add up. Memory is interleaved evenly,
-        # so the slowest node, or the way to it, holds back the whole instance.
+        # Work is claimed in chunks, so the cores' own links add up. Every core reads from all the
+        # instance's nodes, so the slowest node, or the way to it, holds back the whole instance.
         width = len(place.cores)
-        caps = {"core": width * min(hardware.core_gb_s, profile.backend.max_core_gb_s)}
+        caps: dict[str, float] = {}
         for path, cores in paths.items():
             kind = path[0]
             if kind == "CCD link":
                 caps[kind] = caps.get(kind, 0) + cores * per_core_gb_s[path]
             else:
                 caps[kind] = min(caps.get(kind, math.inf), width * per_core_gb_s[path])
+        cores_gb_s = width * min(hardware.core_gb_s, profile.backend.max_core_gb_s)
         limit = min(caps, key=caps.__getitem__)
         speed = sum(
-            (hardware.slow_core_share if core.kind else 1) / users[core.cpus]
+            clocks[core.socket] * (hardware.slow_core_share if core.kind else 1) / users[core.cpus]
             for core in place.cores
         )
-        # Rounded, so that like instances compare equal.
         shares.append(
-            Resources(speed, round(caps[limit], 6), limit, _barrier_s(place.cores, hardware))
+            Resources(
+                # Rounded, so that like instances compare equal.
+                cores=round(speed, 6),
+                read_gb_s=round(_soft_min(cores_gb_s, caps[limit], hardware.knee), 6),
+                read_limit="core" if cores_gb_s <= caps[limit] else limit,
+                barrier_s=_barrier_s(place.cores, hardware),
+                exchange_s=_exchange_s(place.cores, hardware),
+            )
         )
     return shares
+
+
+def _soft_min(first: float, second: float, knee: float) -> float:
+    """Reads queue as a path fills, so cores slow down before it is full."""
+    low, high = sorted((first, second))
+    return low / math.pow(1 + (low / high) ** knee, 1 / knee)
+
+
+def _clock_share(busy_cores: int, hardware: HardwareProfile) -> float:
+    filled = min(1.0, busy_cores / hardware.socket_cores)
+    return 1 / (1 + (hardware.busy_slowdown - 1) * math.pow(filled, _CLOCK_CURVE))
 
 
 def _link(core: Core, hardware: HardwareProfile) -> tuple[int, int]:
     return core.socket, (core.l3 or 0) // hardware.l3s_per_link
 
 
-def _traffic(machine: Machine, place: Placement, hardware: HardwareProfile) -> dict[_Path, float]:
+def _traffic(machine: Machine, place: Placement, profile: Profile) -> dict[_Path, float]:
     """How many cores' worth of this instance's reads take each path."""
     paths: defaultdict[_Path, float] = defaultdict(float)
-    part = 1 / len(place.memory_nodes)
+    hardware, skew = profile.hardware, profile.backend.page_skew
+    parts = dict.fromkeys(place.memory_nodes, (1 - skew) / len(place.memory_nodes))
+    parts[place.memory_nodes[0]] += skew
     for core in place.cores:
         if hardware.machine_gb_s:
             paths["machine", 0] += 1
         if hardware.link_gb_s:
             paths["CCD link", _link(core, hardware)] += 1
-        for node in place.memory_nodes:
+        for node, part in parts.items():
             paths["node", node] += part
             if machine.is_remote(core, node):
                 paths["socket link", core.socket] += part
@@ -107,3 +132,8 @@ def _barrier_s(cores: Sequence[Core], hardware: HardwareProfile) -> float:
     else:
         hop_s = hardware.barrier_s
     return hop_s * math.log2(len(cores))
+
+
+def _exchange_s(cores: Sequence[Core], hardware: HardwareProfile) -> float:
+    far = hardware.cross_socket_exchange if len({core.socket for core in cores}) > 1 else 1
+    return hardware.exchange_s * far * math.log2(len(cores))

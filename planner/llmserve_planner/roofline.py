@@ -15,6 +15,9 @@ class Roofline:
         layer_s = backend.layer_s + backend.barriers_per_layer * resources.barrier_s
         self._fixed_s = backend.step_s + shape.layers * layer_s
         self._layers_token_s = shape.matrix_parameters(shape.active_experts) * mac_s
+        # More threads do not shorten this: each needs the others' results.
+        activations = shape.layers * sum(map(sum, shape.layer_matrices(shape.active_experts)))
+        self._exchange_token_s = activations * resources.exchange_s
         self._one_token_read_s = footprint.layers_bytes(shape.active_experts) * byte_s
         self._all_experts_read_s = footprint.layers_bytes(shape.experts) * byte_s
         self._head_token_s = shape.head_parameters * mac_s
@@ -33,6 +36,6 @@ class Roofline:
 
     def _seconds(self, tokens: int, sampled: int) -> float:
         read_s = min(tokens * self._one_token_read_s, self._all_experts_read_s)
-        layers_s = max(tokens * self._layers_token_s, read_s)
+        layers_s = max(tokens * self._layers_token_s, read_s) + tokens * self._exchange_token_s
         head_s = max(sampled * self._head_token_s, self._head_read_s)
         return self._fixed_s + layers_s + head_s + sampled * self._sample_s

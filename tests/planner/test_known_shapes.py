@@ -40,6 +40,7 @@ def test_pinned_instances_out_serve_a_stretched_one_for_modelled_reasons(epyc):
         return pinned / throughput(epyc, profile, model, instances=1, batch=32)
 
     no_barriers = {"barrier_s": 0, "cross_l3_barrier_s": 0, "cross_socket_barrier_s": 0}
+    no_barriers["exchange_s"] = 0
     assert gain() > gain(**no_barriers) > gain(**no_barriers, remote_share=100)
     assert gain(**no_barriers, remote_share=100) < 1.01
     small = {"model": "Llama-3.2-1B"}

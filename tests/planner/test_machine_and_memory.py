@@ -159,6 +159,9 @@ def test_fast_and_slow_cores_never_mix(tmp_path):
     assert cpu_lists(plan_for(machine, instances=1, cores_per_instance=8)) == [list(range(8))]
 
 
+READ_SHARE = 0.93  # of pure reads, which a kernel that multiplies as it reads falls short of
+
+
 def decode_gb_s(machine, **layout):
     """How fast the instances together read weights, one stream each."""
     outcome = plan_for(machine, MEDIUM, batch=1, prompt_tokens=1, output_tokens=64, **layout)
@@ -170,13 +173,13 @@ def test_decode_is_capped_by_the_links_and_then_by_the_socket(build):
     layout = {"instances": 4, "cores_per_instance": 12}
     few = decode_gb_s(build(runs(48), l3s=runs(*[12] * 4)), **layout)
     many = decode_gb_s(build(runs(48), l3s=runs(*[4] * 12)), **layout)
-    assert few == pytest.approx(4 * 40, rel=0.05)
-    assert many == pytest.approx(355, rel=0.05)  # twelve links could carry 480
+    assert few == pytest.approx(4 * 40 * READ_SHARE, rel=0.05)
+    assert many == pytest.approx(355 * READ_SHARE, rel=0.05)  # twelve links could carry 480
 
 
 def test_two_zen2_l3s_share_one_link(build):
     machine = build(runs(8), l3s=runs(4, 4), cpuinfo=ZEN2)
     alone = decode_gb_s(machine, instances=1, cores_per_instance=4)
     together = decode_gb_s(machine, instances=2, cores_per_instance=4)
-    assert alone == pytest.approx(38, rel=0.05)
-    assert together == pytest.approx(38, rel=0.05)
+    assert alone == pytest.approx(38 * READ_SHARE, rel=0.05)
+    assert together == pytest.approx(38 * READ_SHARE, rel=0.05)

@@ -1,9 +1,10 @@
 """An offer as the planner sees any machine: its topology, its speeds, and how sure those are."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from llmserve_planner.calibrated import measured_profile
+from llmserve_planner.calibrated import measured_profile, with_bandwidth
 from llmserve_planner.catalog import load_config
 from llmserve_planner.cloud.offers import Offer
 from llmserve_planner.families import CpuFamily, detect_family, find_family
@@ -14,6 +15,13 @@ from llmserve_planner.profiles import Profile, estimate_profile
 # Assumed: what the firmware, the kernel and an idle system keep of the memory that is sold.
 _SYSTEM_SHARE = 0.04
 _SYSTEM_BYTES = 400 * 2**20
+
+# How many times slower, and how many times faster, a back end may be than its figures say.
+_CALIBRATED = (1.15, 1.15)  # the largest median error of calibrated plans: docs/prediction.md
+_RAN_ON_FAMILY = (1.2, 1.15)  # assumed: it ran on two cores only
+_NEVER_RAN = (1.5, 1.25)  # assumed
+_RATES_ASSUMED = (2.0, 1.5)  # assumed
+_NATIVE_RAN_ON = ("zen3",)
 
 
 @lru_cache(maxsize=1024)
@@ -52,21 +60,29 @@ def offer_profile(offer: Offer, backend: BackendName) -> Profile:
         return measured_profile(seen)
     profile = estimate_profile(_processor(offer), backend, family)
     if seen:
-        return replace(profile, hardware=measured_profile(seen).hardware)
+        return replace(profile, hardware=with_bandwidth(profile.hardware, seen))
     if family is None:
         return profile
-    clock = ((offer.host and offer.host.ghz) or family.ghz) / family.ghz
-    rates = profile.backend
+    hardware = replace(profile.hardware, socket_gb_s=_socket_gb_s(offer, family))
+    if offer.host is None:
+        return replace(profile, hardware=hardware)
+    ghz, rates = offer_ghz(offer, family), profile.backend
     return replace(
         profile,
-        hardware=replace(profile.hardware, socket_gb_s=_socket_gb_s(offer, family)),
+        hardware=replace(
+            hardware, socket_cores=offer.host.cores, busy_slowdown=ghz / (family.busy_ghz or ghz)
+        ),
         backend=replace(
             rates,
-            int8_gmacs=rates.int8_gmacs * clock,
-            bf16_gmacs=rates.bf16_gmacs * clock,
-            attention_gmacs=rates.attention_gmacs * clock,
+            int8_gmacs=rates.int8_gmacs * ghz / family.ghz,
+            bf16_gmacs=rates.bf16_gmacs * ghz / family.ghz,
+            attention_gmacs=rates.attention_gmacs * ghz / family.ghz,
         ),
     )
+
+
+def offer_ghz(offer: Offer, family: CpuFamily) -> float:
+    return (offer.host.ghz if offer.host else None) or family.ghz
 
 
 def offer_family(offer: Offer) -> CpuFamily | None:
@@ -89,7 +105,7 @@ def _processor(offer: Offer) -> Processor:
 def _socket_gb_s(offer: Offer, family: CpuFamily) -> float:
     """What the offer can read on each of its sockets."""
     host = offer.host
-    whole_gb_s = (host and host.socket_gb_s) or family.socket_gb_s
+    whole_gb_s = (host.socket_gb_s if host else None) or family.socket_gb_s
     if offer.memory_channels or offer.memory_mt_s:
         transfers = (offer.memory_channels or family.channels) * (offer.memory_mt_s or family.mt_s)
         whole_gb_s = family.socket_gb_s * transfers / (family.channels * family.mt_s)
@@ -114,6 +130,25 @@ class ErrorRange:
 
 
 def error_range(offer: Offer, backend: BackendName) -> ErrorRange:
+    """The hardware model's error and the doubt about the back end, taken as independent."""
     if offer.calibration and offer.calibration.backend == backend:
-        return ErrorRange(0.85, 1.15, True, "Calibrated on this machine.")
-    return ErrorRange(0.65, 1.35, False, "Estimated.")
+        slower, faster = _CALIBRATED
+        reason = "Its steps were timed on that machine."
+        return ErrorRange(round(1 / slower, 2), faster, True, reason)
+    family = offer_family(offer)
+    held_out: dict[str, float] = load_config("llama_cpp")["held_out_error"]
+    if family and family.name in held_out:
+        # A family's few sizes may have come out well by luck.
+        scaling = max(held_out[family.name], held_out["all"])
+        tested = f"The hardware model is tested against llama.cpp on {family.title}"
+    else:
+        scaling = 1.5 * max(held_out.values())
+        tested = "The hardware model is untested on this CPU"
+    if backend != "native" or family is None:
+        doubt, known = _RATES_ASSUMED, f"the {backend} back end's rates are assumed"
+    elif family.name in _NATIVE_RAN_ON:
+        doubt, known = _RAN_ON_FAMILY, "our engine was measured on two such cores"
+    else:
+        doubt, known = _NEVER_RAN, "our engine's efficiency is assumed from Zen 3"
+    slower, faster = (math.exp(math.hypot(math.log1p(scaling), math.log(one))) for one in doubt)
+    return ErrorRange(round(1 / slower, 2), round(faster, 2), False, f"{tested}; {known}.")

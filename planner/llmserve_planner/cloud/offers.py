@@ -10,6 +10,11 @@ from llmserve_planner.families import CpuFamily, find_family
 from llmserve_planner.machine import Machine
 from llmserve_planner.measurements import Calibration
 
+CREDIT = (
+    "Sizes and bandwidths are from Spare Cores (CC BY-SA 4.0). Prices are on-demand, for Linux, "
+    "from Karpenter and Cyclenerd's Google Cloud calculator (Apache-2.0)."
+)
+
 
 @dataclass(frozen=True)
 class Host:
