@@ -1,13 +1,15 @@
 """The layouts that fit in memory, and the batch and step sizes that each can be given."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from llmserve_planner.cost import CostModel
 from llmserve_planner.deployment import Seat, seat_instances
 from llmserve_planner.estimate import Estimate, estimate
+from llmserve_planner.front_end import Crew
+from llmserve_planner.front_end_choice import choose_processes
 from llmserve_planner.layouts import Layout, enumerate_layouts
 from llmserve_planner.plan import InstancePlan
 from llmserve_planner.sizing import Sizing
@@ -34,11 +36,31 @@ class Role:
         holds = self.sizing.holds
         return [size for size in _step_sizes(batch) if holds(self.room_bytes, batch, size)]
 
+    @property
+    def _batches(self) -> Sequence[int]:
+        return [self.sizing.request.batch] if self.sizing.request.batch else BATCHES
+
+    @cached_property
+    def largest_batches(self) -> dict[int, int]:
+        """For each step size that fits."""
+        largest: dict[int, int] = {}
+        for batch in reversed(self._batches):
+            if not largest.keys() >= set(_step_sizes(batch)):
+                largest = dict.fromkeys(self.step_sizes(batch), batch) | largest
+        return largest
+
+    @property
+    def steps(self) -> list[int]:
+        """The step sizes that fit, in order of preference."""
+        return [size for size in _STEP_TOKENS if size in self.largest_batches] or [
+            *self.largest_batches
+        ]
+
     @cached_property
     def estimates(self) -> dict[int, Estimate]:
         """For each batch size that fits, smallest first."""
         sizing, estimates = self.sizing, {}
-        for batch in [sizing.request.batch] if sizing.request.batch else BATCHES:
+        for batch in self._batches:
             if sizes := self.step_sizes(batch):
                 unit = self.seat.sized(batch, sizes[0], sizing.least_kv_tokens(batch))
                 estimates[batch] = estimate(unit, sizing.traffic)
@@ -98,8 +120,13 @@ class Option:
     roles: list[Role]  # one for each instance
 
     @cached_property
+    def counts(self) -> dict[Role, int]:
+        """The commonest role first."""
+        return dict(Counter(self.roles).most_common())
+
+    @cached_property
     def rungs(self) -> list[Rung]:
-        counts = dict(Counter(self.roles).most_common())
+        counts = self.counts
         main, *others = counts
         rungs = []
         for batch, pace in main.estimates.items():
@@ -126,14 +153,21 @@ def _keeping(role: Role, tpot_s: float, batch: int) -> int:
 
 def find_options(costs: CostModel, sizing: Sizing) -> Iterator[Option]:
     request = sizing.request
-    layouts = enumerate_layouts(
-        costs.machine, sizing.budget, request.instances, request.cores_per_instance
-    )
+    asked = costs.machine, sizing.budget, request.instances, request.cores_per_instance
+    layouts = enumerate_layouts(*asked)
+    options: list[Option] = []
+    if (processes := choose_processes(costs, sizing, layouts)) > 1:
+        options += _fitting(costs, sizing, enumerate_layouts(*asked, processes))
+    yield from options or _fitting(costs, sizing, layouts)
+
+
+def _fitting(costs: CostModel, sizing: Sizing, layouts: list[Layout]) -> Iterator[Option]:
     if costs.smt_may_gain:
-        layouts += [layout.with_smt() for layout in layouts]
+        layouts = layouts + [layout.with_smt() for layout in layouts]
     for layout in dict.fromkeys(map(sizing.without_full_nodes, layouts)):
-        seats = seat_instances(costs, layout.placements, sizing.traffic)
+        crew = Crew(layout.front_end_processes)
+        seats = seat_instances(costs, layout.placements, sizing.traffic, crew)
         keys = list(zip(seats, sizing.rooms(layout), strict=True))
         roles = {key: Role(*key, sizing) for key in set(keys)}
-        if all(role.estimates for role in roles.values()):
+        if all(role.largest_batches for role in roles.values()):
             yield Option(layout, [roles[key] for key in keys])

@@ -1,51 +1,20 @@
 """Ranks layouts by their estimates, and simulates the best to see which meet the targets."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from itertools import islice
 
-from llmserve_planner.deployment import TPOT, Bounds, Deployment
-from llmserve_planner.layouts import Layout
-from llmserve_planner.load import Service
+from llmserve_planner.candidates import Candidate as Candidate
+from llmserve_planner.candidates import Workings
+from llmserve_planner.deployment import Bounds
 from llmserve_planner.options import Option, Rung
+from llmserve_planner.prospects import BORDER_TIE, TIE
+from llmserve_planner.rate_search import RateSearch
 from llmserve_planner.sizing import Sizing
 
 _ESTIMATE_ERROR = 1.15  # what the estimates put further out than this is not simulated
-_TIE = 0.98  # smaller differences are below what the cost model can tell
-_BORDER_TIE = 0.96  # crossing a border must gain more than this, as its cost is the least certain
 _FEWEST_SIMULATED = 3  # layouts, so that there are runners-up to show
 _MOST_SIMULATED = 10
 _QUICK_LAYOUTS = 3
-
-
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    """An option with its sizes chosen."""
-
-    rung: Rung
-    step_tokens: int
-    deployment: Deployment
-    rate_per_s: float | None
-
-    @property
-    def layout(self) -> Layout:
-        return self.rung.option.layout
-
-    @property
-    def service(self) -> Service:
-        """Under the planned load."""
-        return self.deployment.serve(self.rate_per_s)
-
-    @property
-    def promise(self) -> Service:
-        """What is held against the targets: under a rate, that has a margin."""
-        return self.deployment.serve(self.rate_per_s, self.deployment.margin)
-
-    @property
-    def capacity_tokens_per_s(self) -> float:
-        return self.deployment.capacity_tokens_per_s
-
-    def missed(self, bounds: Bounds) -> str | None:
-        return self.deployment.missed(bounds, self.rate_per_s)
 
 
 class Search:
@@ -54,16 +23,20 @@ class Search:
         self._rate_per_s = sizing.request.rate_per_s
         self._demand = (self._rate_per_s or 0) * sizing.traffic.output_tokens
         self._candidates: dict[tuple[Rung, int], Candidate] = {}
+        self._workings = Workings()
 
     def meeting(self, bounds: Bounds) -> Iterator[Candidate]:
         """Each promising layout at its best batch size, the most promising first."""
+        if self._rate_per_s:
+            yield from RateSearch(self.options, self._workings, bounds, self._rate_per_s).meeting()
+            return
         ladders = [rungs for option in self.options if (rungs := self.plausible(option, bounds))]
         ladders.sort(key=lambda rungs: -self._first_try(rungs, bounds).estimate.output_tokens_per_s)
         quickest = sorted(ladders, key=lambda rungs: rungs[0].estimate.least_ttft_s)
         best = found = 0.0
         for index, rungs in enumerate(ladders):
             hope = self._first_try(rungs, bounds).estimate.output_tokens_per_s
-            if found >= _FEWEST_SIMULATED and hope < best * _BORDER_TIE:
+            if found >= _FEWEST_SIMULATED and hope < best * BORDER_TIE:
                 return
             if index >= _MOST_SIMULATED and rungs not in quickest[:_QUICK_LAYOUTS] and found:
                 continue
@@ -73,14 +46,17 @@ class Search:
 
     def rank(self, bounds: Bounds) -> list[Candidate]:
         """Those that meet the targets: the choice first, then the rest by capacity."""
+        if self._rate_per_s:
+            found = list(islice(self.meeting(bounds), _FEWEST_SIMULATED))
+            return found[:1] + sorted(found[1:], key=lambda one: -one.capacity_tokens_per_s)
         ranked = sorted(self.meeting(bounds), key=lambda one: -one.capacity_tokens_per_s)
         if not ranked:
             return []
-        floor = ranked[0].capacity_tokens_per_s * _BORDER_TIE
+        floor = ranked[0].capacity_tokens_per_s * BORDER_TIE
         near = [one for one in ranked if one.capacity_tokens_per_s >= floor]
         least_reach = min(one.layout.reach for one in near)
         near = [one for one in near if one.layout.reach == least_reach]
-        floor = near[0].capacity_tokens_per_s * _TIE
+        floor = near[0].capacity_tokens_per_s * TIE
         # Of equals, fewer and wider instances answer a light load sooner, and need less memory.
         choice = min(
             (one for one in near if one.capacity_tokens_per_s >= floor),
@@ -132,7 +108,7 @@ class Search:
         if self._demand:  # the batch is seldom full, so its pace when full rules nothing out
             alone_s = option.roles[0].seat.unit.cost.decode_s[1]
             return rungs if paced or alone_s <= bounds.tpot_s else []
-        floor = max((rung.estimate.output_tokens_per_s for rung in paced), default=0) * _TIE
+        floor = max((rung.estimate.output_tokens_per_s for rung in paced), default=0) * TIE
         while paced and paced[-1].estimate.output_tokens_per_s < floor:
             paced.pop()
         return paced
@@ -148,20 +124,13 @@ class Search:
         )
 
     def _climb(self, rungs: list[Rung], bounds: Bounds) -> Candidate | None:
-        """More busy clients make every time longer. Under a rate, more slots shorten the TTFT."""
+        """More busy clients make every time longer."""
         low, high, found = 0, len(rungs) - 1, None
         index = rungs.index(self._first_try(rungs, bounds))
         while low <= high:
             rung = rungs[index]
             if candidate := self.meeting_at(rung, bounds):
-                if self._demand:
-                    return candidate
                 low, found = index + 1, candidate
-            elif self._demand and self._candidate(rung, rung.step_sizes[0]).missed(bounds) != TPOT:
-                low = index + 1
-                if high == len(rungs) - 1:  # if the largest does not help, no other will
-                    index = high
-                    continue
             else:
                 high = index - 1
             index = (low + high + 1) // 2
@@ -171,20 +140,14 @@ class Search:
         """Of the step sizes that serve most, the one with the shortest TTFT."""
         tried = (self._candidate(choice.rung, size) for size in choice.rung.step_sizes)
         meeting = [one for one in tried if not one.missed(bounds)]
-        floor = max(one.capacity_tokens_per_s for one in meeting) * _TIE
+        floor = max(one.capacity_tokens_per_s for one in meeting) * TIE
         meeting = [one for one in meeting if one.capacity_tokens_per_s >= floor]
         least_s = min(one.promise.ttft_p95_s for one in meeting)
-        return next(one for one in meeting if one.promise.ttft_p95_s * _TIE <= least_s)
+        return next(one for one in meeting if one.promise.ttft_p95_s * TIE <= least_s)
 
     def _candidate(self, rung: Rung, step_tokens: int) -> Candidate:
         if (rung, step_tokens) not in self._candidates:
-            sizes, _ = rung.sizes(step_tokens)
-            units = {role: role.seat.sized(*own) for role, own in sizes.items()}
-            deployment = Deployment(
-                [units[role] for role in rung.option.roles],
-                self.sizing.traffic,
-                self.sizing.footprint.profile.front_end.request_s,
-            )
+            deployment = self._workings.deploy(rung, step_tokens)
             candidate = Candidate(rung, step_tokens, deployment, self._rate_per_s)
             self._candidates[rung, step_tokens] = candidate
         return self._candidates[rung, step_tokens]

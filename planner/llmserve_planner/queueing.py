@@ -1,0 +1,73 @@
+"""Quick and hopeful guesses at instances under a rate. What they rule out is not simulated."""
+
+import heapq
+import math
+from functools import lru_cache
+
+from llmserve_planner.cost import StepCost
+from llmserve_planner.load import Load, quantile
+from llmserve_planner.simulated_instance import Unit
+from llmserve_planner.traffic import Traffic
+from llmserve_planner.workloads import make_load
+
+_BISECTIONS = 10
+_ARRIVALS = 640
+_POOLED_INSTANCES = 8
+_LONG_STEP_TOKENS = 1024
+
+
+def steady_rate_per_s(unit: Unit, traffic: Traffic, tpot_s: float) -> float:
+    """The most that an instance serves at this pace, if requests came evenly."""
+    cost, prompt, output = unit.cost, traffic.prompt_tokens, traffic.output_tokens
+    context = prompt + output / 2
+    shortest = context if len(traffic.lengths) == 1 else 0  # the median request may be short
+    if output > 1 and unit.step_s(cost.seconds(1, shortest), 1) > tpot_s:
+        return 0.0
+    own_prefill_s = cost.seconds(0, 0, prompt, prompt**2 / 2, 1)
+    # A request's pace leaves out its own prefill, which the others wait for.
+    longest_step_s = tpot_s + own_prefill_s / (output - 1) if output > 1 else math.inf
+
+    def busy_share(rate_per_s: float) -> float:
+        """Fewer steps read the weights less often, so they are as long as they may be."""
+        step_s = min(longest_step_s, unit.max_batch / (rate_per_s * output))
+        decodes = round(rate_per_s * (output - 1) * step_s)
+        chunk = max(1, unit.step_tokens - decodes)
+        mixed_per_s = min(rate_per_s * math.ceil(prompt / chunk), 1 / step_s)
+        tokens = max(1, round(rate_per_s * prompt / mixed_per_s))
+        mixed_s = cost.seconds(decodes, decodes * context, tokens, tokens * prompt / 2)
+        decode_s = cost.seconds(decodes, decodes * context) if decodes else 0.0
+        busy = mixed_per_s * unit.step_s(mixed_s, decodes)
+        return busy + (1 / step_s - mixed_per_s) * unit.step_s(decode_s, decodes)
+
+    # From below one request at a time, to above prompts alone at their best speed.
+    low = 0.5 / (own_prefill_s + output * unit.step_s(cost.seconds(1, context), 1))
+    high = max(low, 1.1 / (prompt * _prefill_token_s(cost)))
+    for _ in range(_BISECTIONS):
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if busy_share(middle) > 1 else (middle, high)
+    return high
+
+
+def queued_ttft_p95_s(cost: StepCost, instances: int, traffic: Traffic, rate_per_s: float) -> float:
+    """Of like instances that do nothing but prefill, each prompt on the first that is free."""
+    played = min(instances, _POOLED_INSTANCES)
+    load, stretch = _one_a_second(traffic), instances / played / rate_per_s
+    least_s, token_s = cost.prefill_s[1], _prefill_token_s(cost)
+    half_position_s = cost.prefill_position_s / 2
+    free_s, ttfts_s = [0.0] * played, []
+    for arrival_s, (prompt, _) in zip(load.arrivals_s, load.lengths, strict=True):
+        sent_s = arrival_s * stretch
+        prefill_s = max(least_s, prompt * token_s) + prompt * prompt * half_position_s
+        done_s = max(sent_s, free_s[0]) + prefill_s
+        heapq.heapreplace(free_s, done_s)
+        ttfts_s.append(done_s - sent_s)
+    return quantile(sorted(ttfts_s[load.warm_up :]), 0.95)
+
+
+def _prefill_token_s(cost: StepCost) -> float:
+    return cost.prefill_s[_LONG_STEP_TOKENS] / _LONG_STEP_TOKENS
+
+
+@lru_cache(maxsize=4)
+def _one_a_second(traffic: Traffic) -> Load:
+    return make_load(traffic.lengths, _ARRIVALS, rate_per_s=1.0, gaps_s=traffic.gaps_s)
