@@ -1,11 +1,16 @@
+import io
+import logging
+
 import httpx
 import openai
 import pytest
+from rich.console import Console
 
+from llmserve import logs
 from llmserve.api.app import create_app
 from llmserve.api.settings import HttpSettings
 from llmserve.text.model_text import ModelText
-from tests.api.scripted import HELLO, MODEL, WAIT_S, ScriptedGateway, serving
+from tests.api.scripted import HELLO, MODEL, ORIGIN, WAIT_S, ScriptedGateway, serving
 
 
 @pytest.fixture(scope="session")
@@ -16,9 +21,8 @@ def smollm_text(smollm_dir):
 @pytest.fixture(scope="session")
 def scripted_server(smollm_text):
     gateway = ScriptedGateway(smollm_text)
-    with serving(
-        create_app(gateway, smollm_text, MODEL, HttpSettings(api_keys=("secret",)))
-    ) as address:
+    settings = HttpSettings(api_keys=("secret", "other"), cors_origins=(ORIGIN,), log_requests=True)
+    with serving(create_app(gateway, smollm_text, MODEL, settings)) as address:
         yield gateway, address
 
 
@@ -46,6 +50,20 @@ def http(url):
     headers = {"Authorization": "Bearer secret"}
     with httpx.Client(base_url=url, headers=headers, timeout=WAIT_S, trust_env=False) as http:
         yield http
+
+
+@pytest.fixture
+def log(request, monkeypatch):
+    """Reads what the server has logged, as JSON unless the test's parameter says `text`."""
+    written, own = io.StringIO(), logging.getLogger("llmserve")
+    level = own.level
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging, "raiseExceptions", True)
+    settings = HttpSettings(log_format=getattr(request, "param", "json"))
+    logs.configure(Console(file=written), settings)
+    logging.root.handlers[0].setStream(written)
+    yield written.getvalue
+    own.setLevel(level)
 
 
 @pytest.fixture

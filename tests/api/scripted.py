@@ -3,7 +3,9 @@
 import asyncio
 import json
 import socket
+import subprocess
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -16,6 +18,7 @@ from llmserve.instance.messages import Logprob, Output
 from llmserve.text.markup import HERMES
 
 MODEL = "org/model"
+ORIGIN = "https://app.example.com"
 EOS = 2
 HELLO = [{"role": "user", "content": "Hello"}]
 TWO_CALLS = HERMES.write("weather", '{"city": "Zürich 🦊"}') + "\n" + HERMES.write("time", "{}")
@@ -123,6 +126,25 @@ def serving(app, settings=None):
         finally:
             server.should_exit = True
             thread.join(WAIT_S)
+
+
+def eventually(condition):
+    deadline_s = time.monotonic() + WAIT_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, "it never happened"
+        time.sleep(0.005)
+    return result
+
+
+def make_certificate(folder):
+    """The paths of a self-signed certificate for 127.0.0.1, and of its key."""
+    folder.mkdir(exist_ok=True)
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem "
+        "-out cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / "cert.pem", folder / "key.pem"
 
 
 def events(response):

@@ -37,9 +37,13 @@ def checked_key(given: str, origin: str) -> str:
 
 def read_keys(path: Path) -> list[str]:
     """A key on each line. `#` starts a comment."""
-    if path.is_dir() or not path.exists():  # not named, in case a key was typed for the path
-        raise LlmserveError("--api-key-file names no file. Give the path of a file of keys.")
-    lines = (_COMMENT.sub("", line).strip() for line in read_text(path).splitlines())
+    try:
+        text = read_text(path)
+    except LlmserveError as error:
+        if isinstance(error.__cause__, FileNotFoundError):  # a key may have been typed for it
+            raise LlmserveError("--api-key-file names no file. Check the path.") from None
+        raise
+    lines = (_COMMENT.sub("", line).strip() for line in text.splitlines())
     keys = [checked_key(line, f"{path}, line {at}") for at, line in enumerate(lines, 1) if line]
     if not keys:
         raise LlmserveError(f"{path} holds no API key. Write one on each line.")
@@ -69,7 +73,7 @@ class ApiKeys:
         self._read_s = time.monotonic()
         try:
             digests = _digests(read_keys(file))
-        except (LlmserveError, OSError) as error:  # it may be half written
+        except LlmserveError as error:  # it may be half written
             if str(error) != self._complaint:
                 _log.warning("%s The keys that were last read stay in force.", error)
             self._complaint = str(error)

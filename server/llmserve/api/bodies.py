@@ -1,6 +1,8 @@
 """Takes in requests' bodies, with a bound on their memory and without stalling the event loop."""
 
 import asyncio
+import contextlib
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -19,6 +21,7 @@ T = TypeVar("T")
 # prompts from queueing behind them.
 _SMALL_BODY_BYTES = 4 * 2**10
 _HUGE_BODY_BYTES = 256 * 2**10
+_TRIM_AFTER_S = 1.0
 
 
 class Bodies:
@@ -26,6 +29,7 @@ class Bodies:
         self._held_bytes = 0
         self._large_threads = ThreadPoolExecutor(2, "tokenize")
         self._huge_threads = ThreadPoolExecutor(1, "tokenize-huge")
+        self._trimming: asyncio.TimerHandle | None = None
 
     async def process(self, request: Request, work: Callable[[bytes], T]) -> T:
         own_bytes = 0
@@ -46,6 +50,14 @@ class Bodies:
             return await self._in_thread(work, raw, request.receive)
         finally:
             self._held_bytes -= own_bytes
+            if own_bytes > _HUGE_BODY_BYTES:
+                self._trim_when_quiet()
+
+    def _trim_when_quiet(self) -> None:
+        if self._trimming:
+            self._trimming.cancel()
+        loop = asyncio.get_running_loop()
+        self._trimming = loop.call_later(_TRIM_AFTER_S, self._huge_threads.submit, _trim_heap)
 
     async def _in_thread(self, work: Callable[[bytes], T], raw: bytes, receive: Receive) -> T:
         leaving = asyncio.create_task(disconnect(receive))
@@ -60,6 +72,12 @@ class Bodies:
             return await asyncio.get_running_loop().run_in_executor(threads, work_if_wanted)
         finally:
             leaving.cancel()
+
+
+def _trim_heap() -> None:
+    """glibc would keep the peak of a burst of huge bodies for good."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 async def disconnect(receive: Receive) -> None:

@@ -62,6 +62,10 @@ class Choice:
     def reasoning_tokens(self) -> int:
         return self._parser.reasoning_pieces if self._parser else 0
 
+    @property
+    def untaken_scores(self) -> int:
+        return len(self._scored)
+
     def advance(self, output: Output) -> list[Part]:
         """The parts that `output` makes certain. Sets `finish_reason` when there are no more."""
         if output.finish == "error":

@@ -15,7 +15,9 @@ from llmserve.api import limits
 from llmserve.api.errors import ApiError
 from llmserve.api.exchange import exchange_of, request_id
 
-_KERNEL_UNSENT_BYTES = 128 * 2**10  # or megabytes would wait there for a client that never reads
+# In the kernel, and again in the transport. By default megabytes would wait for a client that
+# never reads, and a slow one's progress would not show.
+_UNSENT_BYTES = 64 * 2**10
 _GOODBYE_S = 2.0
 
 
@@ -59,6 +61,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(**arguments)
         self._slots = slots
         self._receiving = False  # a request has begun, and its end has not come
+        self._is_last = False  # the client has asked to close after this request
         self._deaf = False
         self._framing_bytes = 0  # received since the last byte of a body
         self._receive_by_s = math.inf
@@ -70,7 +73,7 @@ class Connection(HttpToolsProtocol):
         unsent_bytes = self.transport.get_write_buffer_size()
         if unsent_bytes:
             sent_bytes = max(0, self._unsent_bytes - unsent_bytes)
-            self._read_by_s = _extended(self._read_by_s, sent_bytes, now_s)
+            self._read_by_s = _extended(self._read_by_s, sent_bytes, now_s + limits.READING_LAG_S)
         else:
             self._read_by_s = math.inf
         self._unsent_bytes = unsent_bytes
@@ -88,7 +91,8 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         if not transport.is_closing():
             own = transport.get_extra_info("socket")
-            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+            transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._receive_by_s = time.monotonic() + limits.HEADERS_S
         self._slots.add(self)
 
@@ -145,15 +149,18 @@ class Connection(HttpToolsProtocol):
                 raise _headers_too_large()
         if self.parser.should_upgrade():
             return
-        self._receive_by_s = time.monotonic() + limits.MAX_LAG_S
+        self._receive_by_s = time.monotonic() + limits.SENDING_LAG_S
         super().on_headers_complete()
+        # To close before the request has ended would reset the connection, and lose a refusal.
+        self._is_last, self.cycle.keep_alive = not self.cycle.keep_alive, True
         if not self._slots.take(self):
             exchange_of(cast(Scope, self.scope)).over_connection_limit = True
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
         if self._is_replying:  # the rest of a refused body earns no time
-            self._receive_by_s = _extended(self._receive_by_s, len(body), time.monotonic())
+            latest_s = time.monotonic() + limits.SENDING_LAG_S
+            self._receive_by_s = _extended(self._receive_by_s, len(body), latest_s)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -163,6 +170,10 @@ class Connection(HttpToolsProtocol):
         self._framing_bytes = 0
         self._receive_by_s = math.inf
         super().on_message_complete()
+        if self._is_last:
+            self.cycle.keep_alive = False
+            if self.cycle.response_complete:
+                self.transport.close()
 
     def on_response_complete(self) -> None:
         if not self.transport.get_write_buffer_size():  # else `check_pace` does, once it is read
@@ -185,14 +196,16 @@ class Connection(HttpToolsProtocol):
         self._framing_bytes = 0
         self.data_received(b"\r\n".join([*lines, b"", rest]))
 
-    def _note(self, cause: str) -> None:
+    def _note(self, cause: str, status: int | None = None) -> None:
         if self._is_replying:
-            exchange_of(cast(Scope, self.cycle.scope)).error = cause
+            exchange = exchange_of(cast(Scope, self.cycle.scope))
+            exchange.error = cause
+            exchange.status = status or exchange.status
 
     def _refuse(self, error: ApiError) -> None:
         """Close, saying why if a request is still without an answer."""
         self._deaf = True
-        self._note(error.label)
+        self._note(error.label, error.status)
         is_current = self.cycle is not None and self.cycle.scope is self.scope
         is_answered = is_current and self.cycle.response_started
         if self._receiving and not is_answered and not self.transport.is_closing():
@@ -208,8 +221,8 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
 
-def _extended(deadline_s: float, moved_bytes: int, now_s: float) -> float:
-    return min(deadline_s + moved_bytes / limits.MIN_BYTES_PER_S, now_s + limits.MAX_LAG_S)
+def _extended(deadline_s: float, moved_bytes: int, latest_s: float) -> float:
+    return min(deadline_s + moved_bytes / limits.MIN_BYTES_PER_S, latest_s)
 
 
 def _not_http() -> ApiError:

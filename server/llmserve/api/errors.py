@@ -11,6 +11,8 @@ from llmserve.router.errors import Overloaded, Unavailable
 from llmserve.text.errors import FarTooLong, PromptError
 from llmserve_planner.errors import LlmserveError
 
+CLIENT_LEFT = 499  # nginx's status for a reply that was never begun
+
 
 class ApiError(LlmserveError):
     def __init__(
@@ -51,7 +53,7 @@ def busy(cause: str) -> ApiError:
 
 
 def client_left() -> ApiError:
-    return ApiError("The connection has closed.", code="client_left", status=499)
+    return ApiError("The connection has closed.", code="client_left", status=CLIENT_LEFT)
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

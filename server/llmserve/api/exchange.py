@@ -10,12 +10,12 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from llmserve.api.errors import CLIENT_LEFT
 from llmserve.api.formats import Format
 
 _SCOPE_KEY = "llmserve.exchange"
 _SANE_ID = re.compile(rb"[\w.:/+=-]{1,128}")
 _POLLED_PATHS = ("/health", "/metrics", "/status")
-_CLIENT_LEFT = 499  # nginx's status for a reply that was never begun
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 class Exchange:
     """What the connection, the gate and the route have learnt of one request."""
 
-    status: int = _CLIENT_LEFT
+    status: int = CLIENT_LEFT
     over_connection_limit: bool = False
     reply: Format | None = None
     first_token_s: float | None = None
@@ -65,7 +65,8 @@ class TrackExchanges:
 
         def send_with_id(message: Message) -> Awaitable[None]:  # no coroutine for each token
             if message["type"] == "http.response.start":
-                exchange.status = message["status"]
+                if exchange.status == CLIENT_LEFT:  # else the connection has answered already
+                    exchange.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", own_id)]
             return send(message)
 

@@ -26,4 +26,5 @@ ALWAYS_HELD_BODY_BYTES = 64 * 2**10  # a body this small is taken even then
 IDLE_S = 75.0  # longer than clients and proxies keep a connection, so that they close first
 HEADERS_S = 10.0  # and as long again for a TLS handshake
 MIN_BYTES_PER_S = 4 * 2**10  # of a body, and of a reply that waits to be read
-MAX_LAG_S = 30.0  # behind that pace
+SENDING_LAG_S = 30.0  # behind that pace
+READING_LAG_S = 120.0  # longer, as buffers hide a reader's progress for up to 500 KiB

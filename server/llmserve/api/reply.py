@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,6 +19,10 @@ from llmserve.text.parts import Part
 from llmserve_planner.errors import LlmserveError
 
 PING_INTERVAL_S = 5.0  # well under the read timeouts of proxies, which start at about 15 s
+
+# Log-probabilities are slow to write out. So many, of a scored prompt or piled up for a slow
+# reader, are written on a thread, so that other streams go on.
+_MANY_SCORES = 128
 
 _SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -55,8 +59,13 @@ class Reply(Response):
             work = (_collect(*each, parts[each[0].index], exchange) for each in running)
             if not await _run_all(work, until=[disconnect(receive)]):
                 return
-        body = self._format.whole(parts)
-        await json_response(body)(scope, receive, send)
+
+        def whole() -> Response:
+            return json_response(self._format.whole(parts))
+
+        is_long = sum(choice.untaken_scores for choice in job.choices) > _MANY_SCORES
+        response = await asyncio.to_thread(whole) if is_long else whole()
+        await response(scope, receive, send)
 
 
 class _EventSender:
@@ -93,15 +102,19 @@ class _EventSender:
             elif not (parts or scored or first):
                 continue
             first = False
-            if self._opened:
-                events = reply_format.chunk(choice, parts)
-            else:  # not sooner, or clients would time the opening as the first token
+            opening = b""
+            if not self._opened:  # not sooner, or clients would time it as the first token
                 self._opened = True
                 self._exchange.first_token_s = time.monotonic()
-                events = reply_format.opening() + reply_format.chunk(choice, parts)
+                opening = reply_format.opening()
+            if scored and choice.untaken_scores > _MANY_SCORES:
+                await self._write(opening)  # before any other choice can write
+                events = await asyncio.to_thread(reply_format.chunk, choice, parts)
+            else:
+                events = opening + reply_format.chunk(choice, parts)
             if events:
                 self._quiet = False
-                await self._send({"type": "http.response.body", "body": events, "more_body": True})
+                await self._write(events)
             if choice.finish_reason:
                 return
         raise _cut_short()
@@ -111,8 +124,10 @@ class _EventSender:
             self._quiet = True
             await asyncio.sleep(PING_INTERVAL_S)
             if self._quiet:
-                ping = {"type": "http.response.body", "body": b": ping\n\n", "more_body": True}
-                await self._send(ping)
+                await self._write(b": ping\n\n")
+
+    def _write(self, events: bytes) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": events, "more_body": True})
 
     async def _end(self, events: bytes) -> None:
         await self._send({"type": "http.response.body", "body": events})

@@ -40,7 +40,7 @@ def read_pem(certificate_file: Path, key_file: Path | None) -> str:
                 f"{certificate_file}. Give the pair that was made together, and put the "
                 "server's certificate before its authorities'."
             ) from None
-        cause = (error.reason or "damaged PEM").lower().replace("_", " ")
+        cause = error.reason.lower().replace("_", " ") if error.reason else "damaged PEM"
         raise LlmserveError(
             f"Cannot use {certificate_file} with {key_file} ({cause}). Copy or make them again."
         ) from None

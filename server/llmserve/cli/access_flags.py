@@ -1,4 +1,4 @@
-"""Checks the flags of `up` that say who may reach the server."""
+"""Checks the flags of `up` that say who may reach the server, and how."""
 
 import ipaddress
 import logging
@@ -14,6 +14,7 @@ from llmserve.api.limits import SPARE_CONNECTIONS
 from llmserve.api.settings import HttpSettings
 from llmserve.api.tls import read_pem
 from llmserve_planner.errors import LlmserveError
+from llmserve_planner.units import parse_seconds
 
 KEY_VARIABLE = "LLMSERVE_API_KEY"
 
@@ -48,6 +49,13 @@ def tls_pem(certificate_file: Path | None, key_file: Path | None) -> str | None:
 
 def cors_origins(given: Sequence[str]) -> tuple[str, ...]:
     return tuple(_origin(each.strip()) for listed in given for each in listed.split(","))
+
+
+def drain_s(text: str) -> float:
+    try:
+        return 0.0 if text in ("0", "0s") else parse_seconds(text)
+    except LlmserveError:
+        raise LlmserveError(f"--drain: {text!r} is not a time. Give one like 25s or 2m.") from None
 
 
 def allowed_connections(wanted: int) -> int:

@@ -16,7 +16,6 @@ from llmserve.cli.plan_choice import choose_plan
 from llmserve.cli.plan_flags import DEFAULT_PLAN, PlanFlags, with_plan_flags
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.plan_file import write_plan
-from llmserve_planner.units import parse_seconds
 
 
 def _file(help_text: str) -> Any:
@@ -94,7 +93,7 @@ def up(
             cors_origins=access_flags.cors_origins(cors_origin or ()),
             max_connections=access_flags.allowed_connections(max_connections),
             admission=not no_admission,
-            drain_s=_drain_s(drain),
+            drain_s=access_flags.drain_s(drain),
             log_format=log_format,
             log_requests=log_requests,
             served_model_name=served_model_name,
@@ -115,10 +114,3 @@ def up(
         from llmserve.cli.live import serve  # the HTTP stack, which no other command needs
 
         serve(plan, settings)
-
-
-def _drain_s(text: str) -> float:
-    try:
-        return 0.0 if text in ("0", "0s") else parse_seconds(text)
-    except LlmserveError:
-        raise LlmserveError(f"--drain: {text!r} is not a time. Give one like 25s or 2m.") from None
