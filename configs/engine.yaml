@@ -12,13 +12,19 @@ front_end:
   report_s: 4.8e-4
   token_s: 5.5e-5
 
+# With several processes for HTTP and text, and the router in another: each side's CPU time, as a
+# share of the one process's above. `python -m benchmarks.front_end --costs` measures them.
+split_front_end:
+  router_mb: 50
+  router: {request: 0.43, report: 0.96, token: 0.43}
+  http: {request: 1.0, report: 0.58, token: 1.1}   # a report's share is for each process
+
 native:
-  # Billions of multiply-adds a second on one core, by kernel set. "set/family" overrides "set".
+  # Billions of multiply-adds a second on one core, by kernel set, for a CPU that
+  # cpu_families.yaml lacks.
   int8_gmacs:
     avx2: 90                # measured on shared Zen 3 cores; the others are not measured
-    avx512vnni: 200
-    avx512vnni/zen5: 300
-    avx512vnni/zen5c: 240
+    avx512vnni: 150
     neon: 90
     portable: 10
   bf16_gmacs: 40            # never more than the int8 rate

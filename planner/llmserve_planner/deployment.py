@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from llmserve_planner.cost import CostModel
 from llmserve_planner.estimate import estimate
+from llmserve_planner.front_end import ALONE, Crew, FrontEndCost, front_end_cost
 from llmserve_planner.layouts import Placement
 from llmserve_planner.load import Load, Served, Service, summarise
 from llmserve_planner.plan import Targets
@@ -60,17 +61,17 @@ class Seat(NamedTuple):
 
     resources: Resources
     unit: Unit
+    front_end: FrontEndCost
 
     def sized(self, max_batch: int, step_tokens: int, kv_tokens: int) -> Unit:
         return replace(self.unit, max_batch=max_batch, step_tokens=step_tokens, kv_tokens=kv_tokens)
 
 
 def seat_instances(
-    costs: CostModel, placements: Sequence[Placement], traffic: Traffic
+    costs: CostModel, placements: Sequence[Placement], traffic: Traffic, crew: Crew = ALONE
 ) -> list[Seat]:
     machine, profile = costs.machine, costs.footprint.profile
-    front_end = profile.front_end
-    token_s = front_end.token_s + front_end.request_s / traffic.output_tokens
+    front_end = front_end_cost(profile.front_end, crew, traffic.output_tokens)
     # With no core to spare, each moment that the front end runs holds up an instance's whole team.
     working = {core for place in placements for core in place.cores}
     shared = len(working) >= min(len(machine.cores), machine.max_busy_threads)
@@ -84,10 +85,11 @@ def seat_instances(
                 kv_tokens=0,
                 chunks_prompts=profile.backend.chunks_prompts,
                 spread=profile.spread,
-                stolen_step_s=front_end.report_s * shared,
-                stolen_token_s=token_s * shared,
-                least_token_s=token_s * len(placements),
+                stolen_step_s=front_end.step_s * shared,
+                stolen_token_s=front_end.token_s * shared,
+                least_token_s=front_end.least_token_s * len(placements),
             ),
+            front_end,
         )
         for resources, place in zip(
             share_machine(machine, placements, profile), placements, strict=True
@@ -96,7 +98,11 @@ def seat_instances(
 
 
 class Deployment:
-    def __init__(self, units: Sequence[Unit], traffic: Traffic, request_s: float) -> None:
+    def __init__(
+        self, units: Sequence[Unit], traffic: Traffic, request_s: float, transit_s: float = 0.0
+    ) -> None:
+        """The front end passes on a request every `request_s`; each takes `transit_s` more."""
+        self._transit_s = transit_s
         self.units, self.traffic, self._request_s = units, traffic, request_s
         self.slots = sum(unit.max_batch for unit in units)
         self.margin = rate_margin(units[0].spread)
@@ -180,7 +186,13 @@ class Deployment:
             return None
         service = summarise(served, load.clients)
         whole = (rate_per_s or 0) * traffic.output_tokens or service.output_tokens_per_s / share
-        self._results[key] = replace(service, output_tokens_per_s=whole)
+        self._results[key] = replace(
+            service,
+            output_tokens_per_s=whole,
+            ttft_s=service.ttft_s + self._transit_s,
+            ttft_p95_s=service.ttft_p95_s + self._transit_s,
+            ttft_p99_s=service.ttft_p99_s + self._transit_s,
+        )
         return self._results[key]
 
     def _played(self, most: int) -> tuple[list[Unit], float]:

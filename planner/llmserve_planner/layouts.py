@@ -54,6 +54,7 @@ class Placement:
 class Layout:
     placements: tuple[Placement, ...]
     front_end: tuple[Core, ...]  # empty: it shares the instances' cores
+    front_end_processes: int = 1
 
     @cached_property
     def span(self) -> Span:
@@ -76,19 +77,25 @@ def _domain(core: Core) -> tuple[int, int | None, int | None]:
 
 
 def enumerate_layouts(
-    machine: Machine, budget: Budget, instances: int | None, width: int | None
+    machine: Machine, budget: Budget, instances: int | None, width: int | None, processes: int = 1
 ) -> list[Layout]:
-    """Each layout has one thread a core, and one kind of core in an instance."""
+    """Each layout has one thread a core, and one kind of core in an instance.
+
+    Several front-end `processes` take a core each, and their router one more.
+    """
     cores = _cores_within_quota(machine, budget)
-    reserved = _front_end_cores(cores)
+    choices = [(_front_end_cores(cores), 1), ((), 1)]
+    if processes > 1:
+        more = _front_end_cores(cores, processes + 1, packed=width is not None)
+        choices.insert(0, (more, min(processes, max(1, len(more) - 1))))
     # Flags that ask for the reserved cores as well get them, and the front end shares.
-    for front_end in (reserved, ()):
+    for front_end, count in choices:
         workers = [core for core in cores if core not in front_end]
         layouts = {
-            Layout(tuple(sorted(placements, key=lambda place: place.cores[0].cpus)), front_end): 0
+            Layout(tuple(sorted(places, key=lambda one: one.cores[0].cpus)), front_end, count): 0
             for pools in _pools(machine, budget, workers)
             for cut in _cuts(pools, instances, width)
-            for placements in _selections(cut, instances, width)
+            for places in _selections(cut, instances, width)
         }
         if layouts:
             return list(layouts)
@@ -96,26 +103,34 @@ def enumerate_layouts(
 
 
 def _cores_within_quota(machine: Machine, budget: Budget) -> list[Core]:
-    """Neighbours are adjacent. A quota keeps the fastest kind, and the nodes with most room."""
+    """Neighbours are adjacent. A quota keeps the fastest kind, near the roomiest memory."""
     ordered = sorted(
         machine.cores,
         key=lambda core: (core.kind, core.socket, machine.home_node(core), core.l3 or 0),
     )
     roomiest = max(budget.node_bytes.values())
     cramped_last = sorted(
-        ordered, key=lambda core: budget.node_bytes[machine.home_node(core)] < roomiest / 2
+        ordered,
+        key=lambda core: (
+            core.node != machine.home_node(core),
+            budget.node_bytes[machine.home_node(core)] < roomiest / 2,
+        ),
     )
     kept = set(cramped_last[: machine.max_busy_threads])
     return [core for core in ordered if core in kept]
 
 
-def _front_end_cores(cores: list[Core]) -> tuple[Core, ...]:
-    """The slowest kind, and one from each L3, so that no instance is left much narrower."""
+def _front_end_cores(cores: list[Core], fewest: int = 1, packed: bool = False) -> tuple[Core, ...]:
+    """The slowest kind, and one from each L3, so that no instance is left much narrower.
+
+    `packed` is for instances of a fixed width, where each L3 that gives a core loses an instance.
+    """
     if len(cores) <= SHARED_FRONT_END_CORES:
         return ()
     slowest = [core for core in reversed(cores) if core.kind == cores[-1].kind]
-    count = -(-len(cores) // CORES_PER_FRONT_END_CORE)
-    return tuple(_take_turns(list(group_by(slowest, _domain).values()))[:count])
+    count = max(fewest, -(-len(cores) // CORES_PER_FRONT_END_CORE))
+    in_turn = _take_turns(list(group_by(slowest, _domain).values()))
+    return tuple((slowest if packed else in_turn)[:count])
 
 
 def _pools(machine: Machine, budget: Budget, cores: list[Core]) -> Iterator[list[Placement]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from llmserve_planner.catalog import load_config
 from llmserve_planner.machine import Machine
 from llmserve_planner.model_shape import ModelShape
 from llmserve_planner.plan import InstancePlan, KvFormat, WeightFormat
@@ -91,13 +92,15 @@ class Footprint:
     def runtime_bytes(self) -> int:
         return self.profile.backend.runtime_mb * _MB
 
-    @property
-    def front_end_bytes(self) -> int:
+    def front_end_bytes(self, processes: int = 1) -> int:
+        """The grammar processes, which only structured output starts, are left to the headroom."""
         front_end = self.profile.front_end
         tokenizer_bytes = front_end.small_tokenizer_mb * _MB
         if self.shape.vocab > _SMALL_VOCAB:
             tokenizer_bytes = front_end.vocab_entry_bytes * self.shape.vocab
-        return front_end.runtime_mb * _MB + tokenizer_bytes
+        router_mb: int = load_config("engine")["split_front_end"]["router_mb"]
+        router_bytes = router_mb * _MB if processes > 1 else 0
+        return processes * (front_end.runtime_mb * _MB + tokenizer_bytes) + router_bytes
 
     @property
     def conversion_bytes(self) -> int:
@@ -129,7 +132,9 @@ class MemoryUse:
         return self.weights_bytes + private + self.front_end_bytes
 
 
-def memory_use(footprint: Footprint, instances: Sequence[InstancePlan]) -> MemoryUse:
+def memory_use(
+    footprint: Footprint, instances: Sequence[InstancePlan], front_end_processes: int = 1
+) -> MemoryUse:
     held: dict[frozenset[int], int] = {}
     kv_bytes = activation_bytes = 0
     for instance in instances:
@@ -150,7 +155,7 @@ def memory_use(footprint: Footprint, instances: Sequence[InstancePlan]) -> Memor
         kv_bytes=kv_bytes,
         activation_bytes=activation_bytes,
         runtime_bytes=len(instances) * footprint.runtime_bytes,
-        front_end_bytes=footprint.front_end_bytes,
+        front_end_bytes=footprint.front_end_bytes(front_end_processes),
         node_bytes=dict(sorted(node_bytes.items())),
     )
 

@@ -37,14 +37,15 @@ class Role:
         return [size for size in _step_sizes(batch) if holds(self.room_bytes, batch, size)]
 
     @property
-    def _batches(self) -> Sequence[int]:
+    def batches(self) -> Sequence[int]:
+        """Those that are wanted, whether they fit or not."""
         return [self.sizing.request.batch] if self.sizing.request.batch else BATCHES
 
     @cached_property
     def largest_batches(self) -> dict[int, int]:
         """For each step size that fits."""
         largest: dict[int, int] = {}
-        for batch in reversed(self._batches):
+        for batch in reversed(self.batches):
             if not largest.keys() >= set(_step_sizes(batch)):
                 largest = dict.fromkeys(self.step_sizes(batch), batch) | largest
         return largest
@@ -60,7 +61,7 @@ class Role:
     def estimates(self) -> dict[int, Estimate]:
         """For each batch size that fits, smallest first."""
         sizing, estimates = self.sizing, {}
-        for batch in self._batches:
+        for batch in self.batches:
             if sizes := self.step_sizes(batch):
                 unit = self.seat.sized(batch, sizes[0], sizing.least_kv_tokens(batch))
                 estimates[batch] = estimate(unit, sizing.traffic)

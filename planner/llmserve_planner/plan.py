@@ -69,6 +69,7 @@ class CoreGroup(_Section):
     socket: int
     node: int
     cpus: Ids = Field(min_length=1)  # the first thread of each core
+    siblings: Ids = []  # their other threads
 
 
 class Topology(_Section):
@@ -108,7 +109,7 @@ class Plan(_Section):
     speculation: bool = True
     pinned: bool = True  # False: threads float over all the instances' CPUs, and memory is unbound
     front_end_cpus: Ids = []  # empty: the front end shares the instances' cores
-    front_end_processes: Count = 1
+    front_end_processes: int = Field(default=1, gt=0, le=64)  # for HTTP and text
     workload: Workload = Workload()
     targets: Targets = Targets()
     instances: list[InstancePlan] = Field(min_length=1)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from llmserve_planner.deployment import Bounds
@@ -88,11 +87,12 @@ def make_plan(
         prefix_cache=request.prefix_cache and native,
         speculation=request.speculation and native,
         front_end_cpus=front_end_cpus,
+        front_end_processes=choice.layout.front_end_processes,
         workload=Workload(
             prompt_tokens=sizing.traffic.prompt_tokens,
             output_tokens=round(sizing.traffic.output_tokens),
             rate_per_s=request.rate_per_s,
-            trace=str(Path(request.workload or "").resolve()) if problem.trace else None,
+            trace=request.trace_path,
         ),
         targets=Targets(ttft_s=bounds.ttft_s, tpot_s=bounds.tpot_s),
         instances=instances,
@@ -100,7 +100,7 @@ def make_plan(
     short_of_memory = choice is candidates[0] and _short_of_memory(choice, bounds)
     plan = with_prediction(plan, problem.costs, choice.deployment, short_of_memory)
     notes = list(explain(problem, plan, choice))
-    memory = memory_use(sizing.footprint, instances)
+    memory = memory_use(sizing.footprint, instances, plan.front_end_processes)
     return Outcome(plan, choice, candidates, sizing.footprint, memory, sizing.budget, notes, search)
 
 

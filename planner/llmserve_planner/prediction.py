@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from llmserve_planner.cost import CostModel
 from llmserve_planner.deployment import Bounds, Deployment, seat_instances
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.estimate import estimate
+from llmserve_planner.front_end import Crew, front_end_cost
 from llmserve_planner.layouts import Placement
 from llmserve_planner.machine import Machine
 from llmserve_planner.memory import memory_use
@@ -22,12 +24,15 @@ _FRONT_END_BINDS = 0.9  # busy for this share of the time
 
 
 def deploy(plan: Plan, costs: CostModel, traffic: Traffic) -> Deployment:
-    seats = seat_instances(costs, _placements(plan, costs.machine), traffic)
+    seats = seat_instances(
+        costs, _placements(plan, costs.machine), traffic, _crew(plan, costs.machine)
+    )
     units = [
         seat.sized(one.max_batch, one.step_tokens, one.kv_tokens)
         for seat, one in zip(seats, plan.instances, strict=True)
     ]
-    return Deployment(units, traffic, costs.footprint.profile.front_end.request_s)
+    front_end = seats[0].front_end
+    return Deployment(units, traffic, front_end.least_request_s, front_end.transit_s)
 
 
 def planned_traffic(plan: Plan) -> Traffic:
@@ -57,8 +62,10 @@ def with_prediction(
         output_tokens_per_s=_rounded(service.output_tokens_per_s),
         max_rate_per_s=_rounded(deployment.max_rate_per_s(bounds, holding_per_s)),
         max_clients=deployment.max_clients(bounds),
-        bound_by="memory" if short_of_memory else _bottleneck(plan, costs, deployment),
-        memory_bytes=memory_use(costs.footprint, plan.instances).total_bytes,
+        bound_by="memory" if short_of_memory else _bound_by(plan, costs, deployment),
+        memory_bytes=memory_use(
+            costs.footprint, plan.instances, plan.front_end_processes
+        ).total_bytes,
         basis=costs.footprint.basis,
         digest=digest(plan, costs.machine),
     )
@@ -75,7 +82,25 @@ def _placements(plan: Plan, machine: Machine) -> list[Placement]:
     return [Placement.of(machine, one.cpus, one.memory_nodes) for one in plan.instances]
 
 
-def _bottleneck(plan: Plan, costs: CostModel, deployment: Deployment) -> str:
+def _crew(plan: Plan, machine: Machine) -> Crew:
+    """Without CPUs of its own, the front end has the idle ones, or else shares them all."""
+    usable = min(len(machine.cores), machine.max_busy_threads)
+    working = {machine.core_of[cpu] for one in plan.instances for cpu in one.cpus}
+    cpus = len(plan.front_end_cpus) or max(0, usable - len(working)) or usable
+    return Crew(plan.front_end_processes, cpus)
+
+
+def _bound_by(plan: Plan, costs: CostModel, deployment: Deployment) -> str:
+    name = bottleneck(_placements(plan, costs.machine), costs, deployment)
+    front_end = front_end_cost(
+        costs.footprint.profile.front_end,
+        _crew(plan, costs.machine),
+        deployment.traffic.output_tokens,
+    )
+    return "router" if name == "front end" and front_end.router_binds else name
+
+
+def bottleneck(places: Sequence[Placement], costs: CostModel, deployment: Deployment) -> str:
     """The resource of which a little more would help most, with every slot full."""
     unit = Counter(deployment.units).most_common(1)[0][0]
     token_s = unit.least_token_s / len(deployment.units)
@@ -84,12 +109,15 @@ def _bottleneck(plan: Plan, costs: CostModel, deployment: Deployment) -> str:
     traffic, index = deployment.traffic, deployment.units.index(unit)
     if unit.kv_tokens < unit.max_batch * (traffic.prompt_tokens + traffic.output_tokens):
         return "memory"
-    places = _placements(plan, costs.machine)
     has = share_machine(costs.machine, places, costs.footprint.profile)[index]
     better = {
         "compute": replace(has, cores=has.cores * _A_LITTLE_MORE),
         f"{has.read_limit} bandwidth": replace(has, read_gb_s=has.read_gb_s * _A_LITTLE_MORE),
-        "barriers": replace(has, barrier_s=has.barrier_s / _A_LITTLE_MORE),
+        "barriers": replace(
+            has,
+            barrier_s=has.barrier_s / _A_LITTLE_MORE,
+            exchange_s=has.exchange_s / _A_LITTLE_MORE,
+        ),
     }
 
     def throughput(name: str) -> float:

@@ -45,7 +45,7 @@ class Problem:
         return CostModel(self.machine, footprint)
 
     @cached_property
-    def _sizings(self) -> list[Sizing]:
+    def sizings(self) -> list[Sizing]:
         """With a useful context, then with no more than the workload needs."""
         request, footprint = self.request, self.costs.footprint
         longest = request.longest_context(footprint.shape.max_positions)
@@ -64,8 +64,8 @@ class Problem:
     @cached_property
     def _searches(self) -> tuple[Search, bool]:
         tried: Search | None = None
-        for sizing in self._sizings:
-            options = [] if self._conversion_overflows else list(find_options(self.costs, sizing))
+        for sizing in self.sizings:
+            options = [] if self.conversion_overflows else list(find_options(self.costs, sizing))
             search = Search(options, sizing)
             if tried and _batches(tried) == _batches(search):
                 break  # the shorter context makes no room for anything new
@@ -87,7 +87,7 @@ class Problem:
     @property
     def fits_in_memory(self) -> bool:
         """This needs no speeds, so it can be asked before they are measured."""
-        return any(find_options(self.costs, self._sizings[-1])) and not self._conversion_overflows
+        return any(find_options(self.costs, self.sizings[-1])) and not self.conversion_overflows
 
     @property
     def capacity_per_s(self) -> float:
@@ -102,8 +102,8 @@ class Problem:
         return replace(self, request=request, converted=self.converted and same_weights)
 
     @property
-    def _conversion_overflows(self) -> bool:
-        sizing = self._sizings[0]
+    def conversion_overflows(self) -> bool:
+        sizing = self.sizings[0]
         return not self.converted and sizing.footprint.conversion_bytes > sizing.budget.total_bytes
 
     def obstacle(self) -> str:
@@ -134,9 +134,9 @@ class Problem:
         count = request.instances or 1
         weights = footprint.weights_bytes * (1 if footprint.shared_bytes else count)
         kv_bytes = count * sizing.least_kv_tokens(batch) * footprint.kv_token_bytes
-        total = footprint.shared_bytes + footprint.front_end_bytes
+        total = footprint.shared_bytes + footprint.front_end_bytes()
         total += count * sizing.least_bytes(batch, max(128, 2 * batch))
-        if total <= budget.total_bytes and self._conversion_overflows:
+        if total <= budget.total_bytes and self.conversion_overflows:
             peak = format_bytes(footprint.conversion_bytes)
             return f"Too little memory: converting the weights takes {peak}, and {has}."
         if total <= budget.total_bytes:

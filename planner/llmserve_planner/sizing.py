@@ -31,8 +31,9 @@ class Sizing:
         footprint, budget = self.footprint, self.budget
         pools = Counter(place.memory_nodes for place in layout.placements)
         # The front end may land on any node, so each leaves room for it.
-        taken = footprint.shared_bytes + footprint.front_end_bytes
-        shared = len(pools) * footprint.shared_bytes + footprint.front_end_bytes
+        front_end_bytes = footprint.front_end_bytes(layout.front_end_processes)
+        taken = footprint.shared_bytes + front_end_bytes
+        shared = len(pools) * footprint.shared_bytes + front_end_bytes
         overall = (budget.total_bytes - shared) // len(layout.placements)
         room = {
             nodes: min(overall, (budget.interleaved_bytes(nodes) - taken) // count)
@@ -42,7 +43,9 @@ class Sizing:
 
     def without_full_nodes(self, layout: Layout) -> Layout:
         """One node that others have filled should not stop the rest from serving."""
-        least = self.footprint.shared_bytes + self.footprint.front_end_bytes
+        least = self.footprint.shared_bytes + self.footprint.front_end_bytes(
+            layout.front_end_processes
+        )
         least += self.least_bytes(self.request.batch or 1, 128)
         kept = tuple(
             place

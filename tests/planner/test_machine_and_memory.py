@@ -118,7 +118,7 @@ def test_context_and_kv_are_planned_together(build):
 
 @pytest.mark.parametrize(("cores", "reserved"), [(2, 0), (8, 0), (9, 1), (64, 1), (96, 2)])
 def test_the_front_end_has_cores_of_its_own_on_large_machines(build, cores, reserved):
-    outcome = plan_for(build(runs(cores), cpuinfo=XEON))
+    outcome = plan_for(build(runs(cores), cpuinfo=XEON), batch=2)
     working = {cpu for cpus in cpu_lists(outcome) for cpu in cpus}
     assert len(outcome.plan.front_end_cpus) == reserved
     assert working == set(range(cores)) - set(outcome.plan.front_end_cpus)

@@ -96,7 +96,7 @@ def test_the_highest_rate_and_client_count_are_the_edge_of_the_targets():
         (LAPTOP, SMALL, {"batch": 1}, "core bandwidth"),
         (EPYC, MEDIUM, {"batch": 1, "cores_per_instance": 8}, "CCD link bandwidth"),
         (LAPTOP, SMALL, {"kv_tokens": 512}, "memory"),
-        (EPYC, "SmolLM2-135M", {"prompt_tokens": 8, "output_tokens": 64}, "front end"),
+        (EPYC, "SmolLM2-135M", {"prompt_tokens": 8, "output_tokens": 64}, "router"),
     ],
 )
 def test_the_plan_says_what_binds(machine, model, flags, bound_by):
