@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 from benchmarks import command_line
 from benchmarks.burst import output_tokens_per_s, random_jobs, send_together
 from benchmarks.engines.engine import Launch
+from benchmarks.front_end_costs import PROMPT_TOKENS, Costs, measure_costs, print_costs
 from benchmarks.instant_server import STEP_S
 from benchmarks.models import SMOLLM
 from benchmarks.servers import Server, physical_cores
@@ -27,12 +28,13 @@ from llmserve_planner.errors import LlmserveError
 from llmserve_planner.plan import InstancePlan, Plan, Predicted
 from llmserve_planner.plan_file import write_plan
 
-PROMPT_TOKENS = 128
 OUTPUT_TOKENS = 512
 TTFT_REQUESTS = 200
 
 
-def start_server(folder: Path, model_dir: Path, cpus: list[int], clients: int) -> Server:
+def start_server(
+    folder: Path, model_dir: Path, cpus: list[int], clients: int, processes: int
+) -> Server:
     """The front end has the first CPU to itself, and the instance has the second."""
     context = 2 * (PROMPT_TOKENS + OUTPUT_TOKENS)
     instance = InstancePlan(
@@ -46,6 +48,7 @@ def start_server(folder: Path, model_dir: Path, cpus: list[int], clients: int) -
         model=str(model_dir),
         max_context=context,
         front_end_cpus=cpus[:1],
+        front_end_processes=processes,
         instances=[instance],
         predicted=Predicted(
             ttft_s=STEP_S,
@@ -73,8 +76,7 @@ async def ttft_s(endpoint: Endpoint, prompt: str | list[int]) -> float:
 
 async def measure(server: Server, tokenizer: Tokenizer, clients: int, repeats: int) -> None:
     rng = random.Random(0)
-    # Whole words, so that every token is text enough for a chunk of its own.
-    words = sorted(i for text, i in tokenizer.get_vocab().items() if _is_word(text))
+    words = _words(tokenizer)
     prompts = [rng.choices(words, k=PROMPT_TOKENS) for _ in range(TTFT_REQUESTS)]
     await ttft_s(server.endpoint, prompts[0])
     for kind, inputs in (("ids", prompts), ("text", tokenizer.decode_batch(prompts))):
@@ -101,6 +103,11 @@ async def measure(server: Server, tokenizer: Tokenizer, clients: int, repeats: i
         print(f"  {median:,.0f} {name} ({low:,.0f} to {high:,.0f})")
 
 
+def _words(tokenizer: Tokenizer) -> list[int]:
+    """Whole words, so that every token is text enough for a chunk of its own."""
+    return sorted(i for text, i in tokenizer.get_vocab().items() if _is_word(text))
+
+
 def _is_word(token_text: str) -> bool:
     return token_text[0] in "Ġ▁" and token_text[1:].isascii() and token_text[1:].isalpha()
 
@@ -110,19 +117,31 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM["135M"], help="whose tokenizer to use")
     parser.add_argument("--clients", type=command_line.positive, default=64)
     parser.add_argument("--repeats", type=command_line.positive, default=5)
+    parser.add_argument(
+        "--costs", action="store_true", help="measure the planner's constants instead"
+    )
     options = parser.parse_args()
     cpus = physical_cores()
     if len(cpus) < 2:
         raise LlmserveError("This needs two cores: one for the front end, one for its clients.")
     model_dir = fetch_model(options.model)
     tokenizer = Tokenizer.from_file(str(model_dir / "tokenizer.json"))
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(start_server(Path(folder), model_dir, cpus, options.clients)) as server,
-    ):
-        os.sched_setaffinity(0, cpus[-1:])
-        server.wait_until_ready()
-        asyncio.run(measure(server, tokenizer, options.clients, options.repeats))
+    costs: Costs = {}
+    for processes in (1, 2) if options.costs else (1,):
+        os.sched_setaffinity(0, cpus)  # for the server to inherit
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            closing(
+                start_server(Path(folder), model_dir, cpus, options.clients, processes)
+            ) as server,
+        ):
+            os.sched_setaffinity(0, cpus[-1:])
+            server.wait_until_ready()
+            if options.costs:
+                costs |= asyncio.run(measure_costs(server, _words(tokenizer), options.repeats))
+            else:
+                asyncio.run(measure(server, tokenizer, options.clients, options.repeats))
+    print_costs(costs)
 
 
 if __name__ == "__main__":

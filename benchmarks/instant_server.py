@@ -58,7 +58,7 @@ def main() -> None:
     options = parser.parse_args()
     plan = read_plan(options.plan)
     KINDS[plan.backend] = BackendKind("benchmarks.instant_server:InstantBackend", (plan.weights,))
-    serve(plan, HttpSettings(port=options.port, served_model_name=SERVED_NAME))
+    serve(plan, HttpSettings(port=options.port, served_model_name=SERVED_NAME, admission=False))
 
 
 if __name__ == "__main__":
