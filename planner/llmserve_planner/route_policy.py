@@ -1,7 +1,13 @@
 """Which instance gets a request. The router runs this, and a simulation can predict with it."""
 
+import heapq
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+# So many standard deviations more than the mean: nine times in ten, early ends have come by then.
+_CAUTION = 1.3
+_NEVER = 1e-9
 
 
 class Candidate(NamedTuple):
@@ -10,26 +16,27 @@ class Candidate(NamedTuple):
     prefill_tokens: int  # this prompt's tokens that the instance has not cached
     queued_tokens: int  # other prompts' tokens that it has yet to compute
     requests: int  # running and waiting
-    max_batch: int
-    kv_has_room: bool  # for this prompt, after those queued
+    prompt_share: float  # of a full step's tokens, that decodes leave to prompts
+    steps_until_room: float  # in the batch and the KV pool; 0 if there is some now
     prefill_tokens_per_s: float
     step_s: float  # of a step that only decodes
-    request_s: float  # from a typical request's first token to its last
     last_chosen: int  # any number that grows with time
+
+    @property
+    def waits(self) -> bool:
+        """For another request's prompt, or for its end."""
+        return bool(self.queued_tokens or self.steps_until_room)
+
+    @property
+    def tokens_to_compute(self) -> float:
+        """Before its first token: every running request adds one to each step."""
+        prompts = self.prefill_tokens + self.queued_tokens
+        return max(prompts + self.requests, prompts / self.prompt_share)
 
 
 def first_token_delay_s(candidate: Candidate) -> float:
-    """Estimate the time to first token. It need only be good enough to rank instances."""
-    # Every request already there adds a token to the step that this one joins.
-    tokens = candidate.prefill_tokens + candidate.queued_tokens + candidate.requests
-    delay_s = tokens / candidate.prefill_tokens_per_s
-    if not candidate.requests:
-        return delay_s
-    must_leave = max(
-        candidate.requests - candidate.max_batch + 1, 0 if candidate.kv_has_room else 1
-    )
-    between_departures_s = candidate.request_s / min(candidate.requests, candidate.max_batch)
-    return delay_s + candidate.step_s / 2 + must_leave * between_departures_s
+    steps = candidate.steps_until_room + (0.5 if candidate.requests else 0)
+    return candidate.tokens_to_compute / candidate.prefill_tokens_per_s + steps * candidate.step_s
 
 
 def choose_instance(candidates: Sequence[Candidate]) -> int:
@@ -39,3 +46,34 @@ def choose_instance(candidates: Sequence[Candidate]) -> int:
     """
     ranks = [(first_token_delay_s(candidate), candidate.last_chosen) for candidate in candidates]
     return ranks.index(min(ranks))
+
+
+def prompt_share(requests: int, max_batch: int, step_tokens: int) -> float:
+    return 1 - min(requests, max_batch - 1) / step_tokens
+
+
+def must_leave(requests: int, max_batch: int, missing_kv_tokens: float, kv_tokens: int) -> int:
+    """How many of an instance's requests must end before one more can start."""
+    for_batch = max(0, requests - max_batch + 1)
+    if missing_kv_tokens <= 0:
+        return for_batch
+    return max(for_batch, math.ceil(requests * missing_kv_tokens / (kv_tokens + missing_kv_tokens)))
+
+
+def steps_until_room(tokens_left: Sequence[int], leaving: int, stop_chance: float = 0.0) -> float:
+    """The steps until `leaving` requests have ended.
+
+    `tokens_left` is the most that each may still make, those that run first. `stop_chance` is how
+    often a token ends its reply before that.
+    """
+    running = len(tokens_left) - leaving + 1
+    ends, waiting = sorted(tokens_left[:running]), tokens_left[running:]
+    sure = [0, *(heapq.heapreplace(ends, ends[0] + tokens) for tokens in waiting), ends[0]]
+    if stop_chance < _NEVER:
+        return max(1, sure[-1])
+    # Some end at their limits, and the rest by chance: whichever mix comes soonest.
+    by_chance = [
+        (early + _CAUTION * math.sqrt(early)) / (stop_chance * running)
+        for early in range(leaving, -1, -1)
+    ]
+    return max(1, min(map(max, sure, by_chance)))

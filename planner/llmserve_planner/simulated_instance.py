@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from llmserve_planner.cost import StepCost
+from llmserve_planner.route_policy import must_leave, steps_until_room
 from llmserve_planner.step_policy import KV_BLOCK_TOKENS, share_step, whole_blocks
 
 _UNIFORM_WIDTH = math.sqrt(3)  # to each side, for a standard deviation of 1
@@ -65,9 +66,19 @@ class SimulatedInstance:
 
     @property
     def free_kv_tokens(self) -> float:
-
         held = self._positions + self._prompt_tokens  # a prompt takes all of its own at once
         return self.unit.kv_tokens - held - self._running * KV_BLOCK_TOKENS / 2
+
+    def steps_until_room(self, job: Job, now_s: float) -> float:
+        unit, waiting = self.unit, self._waiting
+        unplaced = sum(one.tokens for one in waiting) if waiting else 0
+        missing = job.tokens + unplaced - self.free_kv_tokens
+        if not (leaving := must_leave(self.requests, unit.max_batch, missing, unit.kv_tokens)):
+            return 0
+        steps = self._steps + self._steps_done(now_s)
+        left = [last_step - steps for last_step, _, _ in self._decoding]
+        left += [one.to_make for one in (*self._prefilling, *waiting)]
+        return steps_until_room(left, leaving)
 
     def add(self, job: Job, now_s: float) -> bool:
         """Returns whether `end_s` has changed."""
@@ -80,9 +91,7 @@ class SimulatedInstance:
         if self._prefilling or self._stride == 1 or len(self._waiting) > 1:
             return False
         # It is seen when the step under way ends.
-        half_s, since_s = self._first_s - self._growth_s / 2, now_s - self._start_s
-        done = 2 * since_s / (half_s + math.sqrt(half_s**2 + 2 * self._growth_s * since_s))
-        self._set_stride(min(self._stride, int(done) + 1))
+        self._set_stride(min(self._stride, self._steps_done(now_s) + 1))
         return True
 
     def begin(self, now_s: float) -> None:
@@ -152,6 +161,13 @@ class SimulatedInstance:
     def _growing_room(self) -> float:
         """`free_kv_tokens` takes last blocks to be half full, which an exact fit would belie."""
         return math.inf if self._final_tokens <= self.unit.kv_tokens else self.free_kv_tokens
+
+    def _steps_done(self, now_s: float) -> int:
+        """Of the stride under way."""
+        if self._stride == 1:
+            return 0
+        half_s, since_s = self._first_s - self._growth_s / 2, now_s - self._start_s
+        return int(2 * since_s / (half_s + math.sqrt(half_s**2 + 2 * self._growth_s * since_s)))
 
     def _set_stride(self, steps: int) -> None:
         self._stride = steps

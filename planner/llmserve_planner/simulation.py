@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from llmserve_planner.load import Load, Served
-from llmserve_planner.route_policy import Candidate, choose_instance
+from llmserve_planner.route_policy import Candidate, choose_instance, prompt_share
 from llmserve_planner.simulated_instance import Job, SimulatedInstance, Unit
 
 _HOPELESS_SHARE = 0.06  # once more first tokens than this are late, the p95 is too
@@ -34,7 +34,7 @@ def simulate(
     while len(served) < len(counted):
         if senders.on_the_way and (not ends or senders.on_the_way[0][0] <= ends[0][0]):
             now_s, job = senders.on_the_way.popleft()
-            index = router.choose(job)
+            index = router.choose(job, now_s)
             if not instances[index].add(job, now_s):
                 continue
         else:
@@ -84,10 +84,9 @@ class _Router:
         unit = instances[0].unit
         batch = max(1, min(unit.max_batch, load.clients // len(instances)))
         self._step_s = unit.cost.seconds(batch, batch * (prompt + output / 2))
-        self._request_s = self._step_s * output
         self._prefill_rates = [prompt / one.unit.cost.prefill_s[prompt] for one in instances]
 
-    def choose(self, job: Job) -> int:
+    def choose(self, job: Job, now_s: float) -> int:
         if len(self._instances) == 1:
             return 0
         index = choose_instance(
@@ -96,11 +95,10 @@ class _Router:
                     job.tokens,
                     one.queued_tokens,
                     one.requests,
-                    one.unit.max_batch,
-                    job.tokens <= one.free_kv_tokens - one.queued_tokens,
+                    prompt_share(one.requests, one.unit.max_batch, one.unit.step_tokens),
+                    one.steps_until_room(job, now_s),
                     rate,
                     self._step_s,
-                    self._request_s,
                     one.last_chosen,
                 )
                 for one, rate in zip(self._instances, self._prefill_rates, strict=True)

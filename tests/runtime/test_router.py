@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -15,8 +16,9 @@ from llmserve.router.errors import Overloaded, Unavailable
 from llmserve.router.instance import MAX_QUEUED_TOKENS, MAX_WAITING_REQUESTS
 from llmserve.router.prefixes import SeenBlocks, block_hashes
 from llmserve.router.recent import Recent, summarise
-from llmserve.router.router import MAX_DEATHS, Router
-from llmserve_planner.route_policy import Candidate, choose_instance
+from llmserve.router.router import Router
+from llmserve.router.suspects import SUSPECT_DEATHS
+from llmserve_planner.route_policy import Candidate, choose_instance, must_leave, steps_until_room
 from tests.runtime.harness import make_plan, metric_sum
 
 
@@ -30,6 +32,7 @@ def continuation(prompt, count):
 class Scripted:
     def __init__(self, router, index):
         self.router, self.instance = router, router.instances[index]
+        self.deaths = Counter()
         self.start()
 
     def start(self):
@@ -37,6 +40,7 @@ class Scripted:
         self.router.attach(self.instance, self.inbox.append, Capabilities("", True, True, 32))
 
     def die(self):
+        self.deaths.update(self.instance.streams.values())
         self.router.detach(self.instance, "died")
 
     def step(self):
@@ -91,8 +95,9 @@ def test_no_token_is_lost_or_repeated_and_nothing_leaks(events):
         for worker in workers:
             if worker.instance.state != "ready":
                 worker.start()
-            for _ in range(11):
-                worker.step()
+        for worker in workers * 11 * (len(streams) + 1):  # suspects go one at a time
+            worker.step()
+        for worker in workers:
             assert not (worker.running or worker.instance.streams or worker.instance.queued_tokens)
         for stream in streams:
             outputs = await read(stream)
@@ -101,8 +106,8 @@ def test_no_token_is_lost_or_repeated_and_nothing_leaks(events):
                 continue
             (output,) = outputs  # merged, as nobody was reading
             expected = continuation(stream.request.prompt, stream.request.max_tokens)
-            if stream.deaths == MAX_DEATHS:
-                assert output.finish == "error"
+            if output.finish == "error":
+                assert sum(worker.deaths[stream] for worker in workers) > SUSPECT_DEATHS
                 assert output.tokens == expected[: len(output.tokens)]
             else:
                 assert (output.tokens, output.finish) == (expected, "length")
@@ -113,14 +118,54 @@ def test_no_token_is_lost_or_repeated_and_nothing_leaks(events):
     asyncio.run(scenario())
 
 
-def test_a_request_that_keeps_killing_instances_fails_alone():
-    router, workers = scripted(MAX_DEATHS + 1)
-    stream = submit(router, [1])
-    for worker in workers[:MAX_DEATHS]:
-        assert worker.inbox
-        worker.die()
-    assert "so did each one before it" in asyncio.run(read(stream))[-1].error
-    assert not workers[-1].inbox
+@settings(derandomize=True, deadline=None)
+@given(
+    instances=st.integers(1, 3),
+    killers=st.dictionaries(st.integers(0, 7), st.integers(0, 20), min_size=1, max_size=2),
+    newcomers=st.booleans(),
+)
+def test_a_request_that_keeps_killing_instances_fails_alone(instances, killers, newcomers):
+    """`killers`: which requests kill their instance, and after how many tokens."""
+
+    async def scenario():
+        router, workers = scripted(instances)
+        streams = [submit(router, [index], 30) for index in range(8)]
+        deaths = 0
+        while not all(stream.ended for stream in streams[:8]):
+            for worker in workers:
+                held = worker.instance.streams.values()
+                if any(killers.get(one.request.prompt[0]) == len(one.generated) for one in held):
+                    worker.die()
+                    worker.start()
+                    deaths += 1
+                    assert deaths <= 5 * len(killers)
+                    if newcomers:
+                        streams.append(submit(router, [100 + deaths], 30))
+                else:
+                    worker.step()
+        for index, stream in enumerate(streams[:8]):
+            (output,) = await read(stream)
+            if index in killers:
+                assert "so did each one before it" in output.error
+            else:
+                assert (output.tokens, output.finish) == (continuation([index], 30), "length")
+        assert not any(stream.ended and stream.tokens_left for stream in streams[8:])
+
+    asyncio.run(scenario())
+
+
+def test_a_long_reply_is_not_blamed_for_deaths_far_apart():
+    async def scenario():
+        router, (worker,) = scripted(1)
+        stream = submit(router, [1], 1100)
+        for step in range(1, 1101):
+            worker.step()
+            if step % 260 == 0:
+                worker.die()
+                worker.start()
+        assert (await read(stream))[-1].finish == "length"
+
+    asyncio.run(scenario())
 
 
 def test_a_moved_request_says_how_much_of_its_prompt_is_its_reply():
@@ -184,7 +229,7 @@ def test_the_queue_is_bounded(prompt_tokens, admitted):
     submit(router, [1])
 
 
-IDLE = Candidate(500, 0, 0, 8, True, 500.0, 0.05, 8.0, 0)
+IDLE = Candidate(500, 0, 0, 1.0, 0, 500.0, 0.05, 0)
 
 
 @pytest.mark.parametrize(
@@ -192,8 +237,8 @@ IDLE = Candidate(500, 0, 0, 8, True, 500.0, 0.05, 8.0, 0)
     [
         ({}, {"prefill_tokens": 50, "requests": 3}),
         ({"prefill_tokens": 50, "requests": 1, "queued_tokens": 600}, {}),
-        ({"prefill_tokens": 50, "requests": 8}, {}),
-        ({"requests": 2, "kv_has_room": False}, {"requests": 5}),
+        ({"prefill_tokens": 50, "requests": 8, "steps_until_room": 20}, {}),
+        ({"requests": 5, "prompt_share": 0.5}, {"requests": 5}),
         ({"requests": 3}, {"requests": 2, "last_chosen": 9}),
         ({}, {"prefill_tokens_per_s": 1000.0}),
         ({"last_chosen": 2}, {"last_chosen": 1}),
@@ -202,6 +247,17 @@ IDLE = Candidate(500, 0, 0, 8, True, 500.0, 0.05, 8.0, 0)
 def test_the_choice(worse, better):
     pair = [IDLE._replace(**worse), IDLE._replace(**better)]
     assert (choose_instance(pair), choose_instance(pair[::-1])) == (1, 0)
+
+
+def test_the_wait_for_room():
+    assert [must_leave(requests, 4, 0, 1000) for requests in (0, 3, 4, 6)] == [0, 0, 1, 3]
+    assert [must_leave(3, 4, missing, 1000) for missing in (1, 600, 10**6)] == [1, 2, 3]
+    assert steps_until_room([50, 10, 30], 1) == 10
+    assert steps_until_room([50, 10, 30, 5], 2) == 15  # the one that waits takes the first slot
+    assert steps_until_room([50, 10, 30, 100, 100], 3) == 50
+    # Thirty replies that each stop one time in a hundred: a mean of 3.3 steps, and a p90 of 7.7.
+    assert steps_until_room([2000] * 30, 1, stop_chance=0.01) == pytest.approx(7.7, abs=0.1)
+    assert steps_until_room([2000] * 29 + [3], 1, stop_chance=0.01) == 3
 
 
 def test_seen_blocks_are_bounded_and_lose_their_tails_first():
@@ -222,5 +278,5 @@ def test_total_throughput_is_over_shared_time_and_forgets_the_past():
     assert summarise([early], 110)["output_tokens_per_s"] == pytest.approx(50)
     total = summarise([early, late], 110)
     assert total["output_tokens_per_s"] == pytest.approx(50)  # they took turns
-    assert (total["ttft_s"], total["ttft_p95_s"], total["tpot_s"]) == (50, 95, None)
+    assert (total["ttft_s"], total["ttft_p95_s"], total["tpot_s"]) == (50.5, 95.05, None)
     assert summarise([early, late], 200)["output_tokens_per_s"] == 0

@@ -77,7 +77,7 @@ def test_status_and_metrics_count_what_was_served(server):
     for part in [status, *status["instances"]]:
         assert all(figure > 0 for figure in part["measured"].values())
     for index, instance in enumerate(status["instances"]):
-        counted = server.metric("vllm:generation_tokens_total", engine=str(index))
+        counted = server.metric("llmserve:instance_generation_tokens_total", engine=str(index))
         assert counted == instance["output_tokens"]
 
 

@@ -1,8 +1,6 @@
 """The worker's side of the socket, and its supervisor, with a real instance process."""
 
-import asyncio
 import socket
-import time
 from dataclasses import replace
 
 import psutil
@@ -12,9 +10,7 @@ from hypothesis import strategies as st
 
 from llmserve.instance.messages import Load, Logprob, Output, Request
 from llmserve.instance.wire import Abort, Channel, Decoder, Failed, Ready, Report, encode
-from llmserve.launcher import supervisor
 from llmserve.launcher.fleet import Fleet
-from llmserve.router.router import Router
 from tests.runtime.harness import CPUS, is_gone, make_plan, wait_until
 
 
@@ -83,25 +79,3 @@ def test_a_forbidden_cpu_fails_the_start(spawn):
     child = spawn(cpu_sets=[[CPUS[0], 4000]]).children[0]
     (failed,) = Channel(child.socket).receive(wait=True)
     assert "may not run on CPUs [4000]" in failed.cause
-
-
-def test_a_frozen_instance_is_replaced_but_an_idle_one_is_not(spawn, monkeypatch):
-    monkeypatch.setattr(supervisor, "CHECK_INTERVAL_S", 0.05)
-    fleet = spawn()
-
-    async def scenario():
-        router = Router(fleet.plan, "model")
-        keeper = supervisor.Supervisor(fleet, router, 0)
-        await keeper.connect()
-        running = asyncio.create_task(keeper.run())
-        first = psutil.Process(fleet.children[0].pid)
-        await asyncio.sleep(0.05 * (supervisor.FROZEN_CHECKS + 3))
-        assert not is_gone(first)
-        first.suspend()
-        (stream,) = router.submit([Request(0, [5, 6], 10)], time.monotonic())
-        async with asyncio.timeout(60):
-            assert len([token async for output in stream for token in output.tokens]) == 10
-        assert is_gone(first)
-        running.cancel()
-
-    asyncio.run(scenario())

@@ -140,6 +140,7 @@ class Engine:
         output = Output(request.id, [], logprobs=None if request.logprobs is None else [])
         if not sequence.generated:
             output.cached_tokens = sequence.cached_tokens or 0
+            output.scheduled_s = sequence.scheduled_s
             output.prompt_logprobs = sequence.prompt_logprobs if request.prompt_logprobs else None
         for index, (token, score) in enumerate(drawn if request.max_tokens else []):
             if token == NO_TOKEN:

@@ -1,5 +1,6 @@
 """Decides which tokens each step computes, and which KV blocks hold them. It sees no tensors."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -86,7 +87,7 @@ class Scheduler:
         sequence.blocks, sequence.published = cached, len(cached)
         sequence.computed = len(cached) * KV_BLOCK_TOKENS
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens, sequence.scheduled_s = sequence.computed, time.monotonic()
         self._grow(sequence, len(sequence.tokens))
         self.running.append(self.waiting.popleft())
         return sequence

@@ -16,6 +16,7 @@ class Sequence:
         self.block_keys: list[bytes] = []  # of its full blocks, as far as they have been needed
         self.published = 0  # how many of its blocks have been offered to the prefix cache
         self.cached_tokens: int | None = None  # known once it is first admitted
+        self.scheduled_s: float | None = None  # when that was
         self.prompt_logprobs: list[Logprob] = []
         self.guesser = Guesser()
         self.constraint: Constraint | None = None

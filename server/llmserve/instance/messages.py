@@ -57,6 +57,7 @@ class Output:
     prompt_logprobs: list[Logprob] | None = None  # first output only; for prompt[1:]
     cached_tokens: int = 0  # first output only
     error: str | None = None
+    scheduled_s: float | None = None  # first output only: time.monotonic() as its prefill began
 
 
 @dataclass(frozen=True)

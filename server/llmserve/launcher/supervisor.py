@@ -5,12 +5,11 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-import psutil
-
 from llmserve.instance.wire import READ_BYTES, Command, Decoder, Ready, encode
+from llmserve.launcher import watchdog
 from llmserve.launcher.fleet import Fleet
 from llmserve.launcher.kinds import KINDS
 from llmserve.router.router import Router
@@ -19,8 +18,7 @@ from llmserve_planner.errors import LlmserveError
 FIRST_BACKOFF_S = 0.1
 MAX_BACKOFF_S = 30.0
 STABLE_S = 60.0  # after living so long, an instance is restarted at once again
-FROZEN_CHECKS = 10
-CHECK_INTERVAL_S = 1.0
+HOPELESS_RESTARTS = 3  # in a row. One failure may be a second kill
 REMINDER_INTERVAL_S = 60
 
 _log = logging.getLogger(__name__)
@@ -30,7 +28,6 @@ class Supervisor:
     def __init__(self, fleet: Fleet, router: Router, index: int) -> None:
         self._fleet, self._router, self._index = fleet, router, index
         self._instance = router.instances[index]
-        self._reports = 0
         self._frozen = False
 
     async def connect(self) -> None:
@@ -39,7 +36,9 @@ class Supervisor:
         self._instance.facts = {"pid": child.pid}
         reader, self._writer = await asyncio.open_unix_connection(sock=child.socket)
         self._messages = _messages(reader)
+        self._watchdog = watchdog.Watchdog(child.pid)
         explaining = asyncio.create_task(self._explain_wait())
+        watching = asyncio.create_task(self._kill_after(self._watchdog.until_stopped))
         try:
             answer = await anext(self._messages, None)
             if isinstance(answer, Ready):
@@ -51,6 +50,7 @@ class Supervisor:
             raise
         finally:
             explaining.cancel()
+            watching.cancel()
         last_words = None if isinstance(answer, Ready) else answer
         raise self._fleet.start_failure(self._index, last_words, await self._reap())
 
@@ -62,11 +62,16 @@ class Supervisor:
             await self._relay()
             if time.monotonic() - ready_s > STABLE_S:
                 backoff_s = FIRST_BACKOFF_S
-            while True:
+            for attempt in itertools.count(1):
                 await asyncio.sleep(backoff_s)
                 backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
                 if await self._restart():
                     break
+                if attempt >= HOPELESS_RESTARTS:
+                    self._router.give_up_waiting(
+                        "The instance serving this request died and did not restart. "
+                        "See the server's log."
+                    )
 
     async def _explain_wait(self) -> None:
         """A start has no time limit: a compile can take many minutes, and says nothing."""
@@ -93,16 +98,16 @@ class Supervisor:
             self._writer.write(encode(command))
 
     async def _relay(self) -> None:
-        watchdog = asyncio.create_task(self._kill_if_frozen())
+        watching = asyncio.create_task(self._kill_after(self._until_frozen))
         try:
             async for report in self._messages:
-                self._reports += 1
+                self._watchdog.reports += 1
                 self._router.on_report(self._instance, report)
         except BaseException:
             self._writer.close()
             raise
         finally:
-            watchdog.cancel()
+            watching.cancel()
         # The streams move first: a large process takes a while to be gone.
         self._router.detach(self._instance, "froze" if self._frozen else "died")
         ending = await self._reap()
@@ -117,9 +122,6 @@ class Supervisor:
         except (LlmserveError, OSError) as error:
             _log.warning("%s", error)
             self._instance.facts = {"pid": None, "error": str(error)}
-            self._router.give_up_waiting(
-                "The instance serving this request died and did not restart. See the server's log."
-            )
             return False
         _log.info("Instance %d is ready again.", self._index)
         return True
@@ -129,30 +131,19 @@ class Supervisor:
         self._writer.close()
         return await asyncio.to_thread(child.reap)
 
-    async def _kill_if_frozen(self) -> None:
-        """A long step reports nothing either, but it uses CPU time."""
-        child = self._fleet.children[self._index]
-        self._frozen, still, before = False, 0, None
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process = psutil.Process(child.pid)
-            while still < FROZEN_CHECKS:
-                await asyncio.sleep(CHECK_INTERVAL_S)
-                owes_work = self._instance.streams or self._instance.waiting
-                progress = (self._reports, process.cpu_times()[:2]) if owes_work else None
-                stalled = owes_work and progress == before and not _has_busy_child(process)
-                still = still + 1 if stalled else 0
-                before = progress
-            self._frozen = True
-            child.kill()
+    async def _kill_after(self, freeze: Callable[[], Awaitable[None]]) -> None:
+        self._frozen = False
+        await freeze()
+        self._frozen = True
+        self._fleet.children[self._index].kill()
 
-
-def _has_busy_child(process: psutil.Process) -> bool:
-    """Such as a compiler, for which a back end waits without using any time itself."""
-    for child in process.children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if child.status() == psutil.STATUS_RUNNING:
-                return True
-    return False
+    async def _until_frozen(self) -> None:
+        native = self._fleet.plan.backend == "native"  # whose steps are bounded, and never compile
+        await self._watchdog.until_frozen(
+            self._instance.ping,
+            lambda: self._router.longest_step_s(self._instance, chunks_prompts=native),
+            watchdog.LEAST_BUSY_S if native else watchdog.LEAST_BUSY_S_IF_IT_MAY_COMPILE,
+        )
 
 
 async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[Any]:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, Literal
 
 from llmserve.instance.backend import Capabilities
@@ -10,6 +11,7 @@ from llmserve.instance.wire import Abort, Command, Report
 from llmserve.router.prefixes import SeenBlocks
 from llmserve.router.stream import Stream
 from llmserve_planner.plan import InstancePlan
+from llmserve_planner.route_policy import must_leave, prompt_share, steps_until_room
 
 State = Literal["starting", "ready", "restarting", "stopped"]
 
@@ -28,8 +30,10 @@ class Instance:
         self.load = Load()
         self.seen = SeenBlocks(0)
         self.last_chosen = 0
+        self.longest_step_s = 0.0
         self._send: Callable[[Command], None] = lambda command: None
         self._unread_tokens: deque[int] = deque()  # of each request that `load` does not count yet
+        self._steps_until_left: dict[int, float] = {}  # a cache, as a refusal must be cheap
 
     def connect(self, send: Callable[[Command], None], capabilities: Capabilities) -> None:
         self.state, self._send = "ready", send
@@ -47,14 +51,22 @@ class Instance:
     def add(self, stream: Stream, request: Request, prefill_tokens: int) -> None:
         self.streams[request.id] = stream
         self._unread_tokens.append(prefill_tokens)
+        self._steps_until_left.clear()
         self._send(request)
 
     def abort(self, request_id: int) -> None:
         del self.streams[request_id]
+        self._steps_until_left.clear()
         self._send(Abort(request_id))
+
+    def ping(self) -> None:
+        """Any command is answered with a report, and no request has this id."""
+        self._send(Abort(0))
 
     def update(self, report: Report) -> None:
         self.load = report.load
+        self.longest_step_s = max(self.longest_step_s, report.step_s)
+        self._steps_until_left.clear()
         for _ in range(report.new_requests):
             self._unread_tokens.popleft()
 
@@ -67,8 +79,20 @@ class Instance:
         return self.load.prefill_tokens + sum(self._unread_tokens)
 
     @property
-    def free_kv_tokens(self) -> float:
-        return (1 - self.load.kv_usage) * self.plan.kv_tokens - self.queued_tokens
+    def prompt_share(self) -> float:
+        return prompt_share(len(self.streams), self.plan.max_batch, self.plan.step_tokens)
+
+    def steps_until_room(self, prefill_tokens: int, stop_chance: float) -> float:
+        plan = self.plan
+        # A prompt that has started holds all its blocks already, but one that waits holds none.
+        waiting = islice(reversed(self.streams.values()), self.waiting)
+        unplaced = min(self.queued_tokens, sum(len(one.request.prompt) for one in waiting))
+        missing = prefill_tokens + unplaced - (1 - self.load.kv_usage) * plan.kv_tokens
+        leaving = must_leave(len(self.streams), plan.max_batch, missing, plan.kv_tokens)
+        if leaving and leaving not in self._steps_until_left:
+            left = [stream.tokens_left for stream in self.streams.values()]
+            self._steps_until_left[leaving] = steps_until_room(left, leaving, stop_chance)
+        return self._steps_until_left.get(leaving, 0)
 
     @property
     def full(self) -> bool:

@@ -6,25 +6,33 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmserve.instance.backend import Capabilities
 from llmserve.instance.messages import Output, Request
 from llmserve.instance.wire import Command, Report
+from llmserve.router.admission import Admission
 from llmserve.router.errors import Overloaded, Unavailable
 from llmserve.router.instance import Instance
 from llmserve.router.metrics import Meter, Metrics
 from llmserve.router.pace import Pace
 from llmserve.router.prefixes import block_hashes
-from llmserve.router.recent import summarise
 from llmserve.router.recording import Outcome, Recording
+from llmserve.router.status import describe
 from llmserve.router.stream import Stream
+from llmserve.router.suspects import Suspects
 from llmserve_planner.plan import Plan
-from llmserve_planner.route_policy import Candidate, choose_instance
+from llmserve_planner.route_policy import Candidate, choose_instance, first_token_delay_s
 
-MAX_DEATHS = 3  # a request that has seen so many instances die may be what kills them
-RESTART_WAIT_S = 120.0
+RESTART_WAIT_S = 120.0  # beyond the time of the first start
 _OUTCOMES: dict[str, Outcome] = {"abort": "aborted", "error": "failed"}
+_LONGEST_RETRY_S = 60.0  # OpenAI's SDKs ignore a longer Retry-After
+
+
+class _Route(NamedTuple):
+    instance: Instance
+    candidate: Candidate
+    hashes: list[int]  # of the prompt's blocks
 
 
 class Router:
@@ -35,37 +43,47 @@ class Router:
 
     capabilities: Capabilities  # known once an instance has attached
 
-    def __init__(self, plan: Plan, model_name: str, recording: Recording | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        model_name: str,
+        recording: Recording | None = None,
+        admission: bool = True,
+    ) -> None:
         self.max_context = plan.max_context
         self.instances = [Instance(index, part) for index, part in enumerate(plan.instances)]
         self._plan = plan
         self._plan_fields = plan.model_dump(mode="json")
-        self._metrics = Metrics(model_name, plan.max_context)
+        self._metrics = Metrics(model_name, plan)
         self._meters = [Meter(self._metrics, instance) for instance in self.instances]
         self._recording = recording
         self._pace = Pace(plan)
+        target_s = plan.targets.ttft_s
+        self._admission = Admission(plan, target_s) if admission and target_s else None
+        self._suspects = Suspects()
         self._numbers = itertools.count(1)
         self._homes: dict[Stream, Instance] = {}  # where each live stream is, or was last
-        self._parked: dict[Stream, asyncio.TimerHandle] = {}  # until an instance is ready
+        self._parked: dict[Stream, None] = {}  # until an instance is ready, or free for a trial
+        self._give_up: asyncio.TimerHandle | None = None
         self._started_s = time.monotonic()
+        self._first_start_s = 0.0
 
     def submit(self, requests: Sequence[Request], arrived_s: float) -> list[Stream]:
-        ready = self._ready()
-        with_room = [instance for instance in ready if not instance.full]
-        if not with_room:
-            self._metrics.refused.inc()
+        """All or none, as the first one fares: or a large batch would never get in."""
+        try:
+            first_route = self._admit(requests[0])
+        except (Overloaded, Unavailable) as refusal:
+            self._metrics.refuse("overloaded" if isinstance(refusal, Overloaded) else "unavailable")
             if self._recording:
-                self._recording.add(arrived_s, len(requests[0].prompt), 0, "refused")
-            if not ready:
-                raise Unavailable("No instance is ready. Try again shortly; see /status for why.")
-            raise Overloaded(
-                "Every instance's queue is full. Try again later, or send fewer requests at once.",
-                retry_after_s=max(1.0, self._pace.request_s),
-            )
+                for request in requests:
+                    self._recording.add(arrived_s, len(request.prompt), 0, "refused")
+            raise
         numbered = [replace(request, id=next(self._numbers)) for request in requests]
         streams = [Stream(request, arrived_s, self._on_close) for request in numbered]
-        for stream in streams:
-            self._dispatch(stream, with_room)
+        self._metrics.admit(streams)
+        self._dispatch(streams[0], first_route)
+        for stream in streams[1:]:
+            self._dispatch(stream, self._route(stream.request, self._ready()))
         return streams
 
     def healthy(self) -> bool:
@@ -76,36 +94,19 @@ class Router:
 
     def status(self) -> dict[str, Any]:
         now_s = time.monotonic()
-        instances = [
-            {
-                "index": instance.index,
-                "state": instance.state,
-                "cpus": instance.plan.cpus,
-                "memory_nodes": instance.plan.memory_nodes,
-                "max_batch": instance.plan.max_batch,
-                **instance.facts,
-                "running": instance.load.running,
-                "waiting": instance.waiting,
-                "kv_usage": instance.load.kv_usage,
-                **meter.totals,
-                "measured": summarise([meter.recent], now_s),
-            }
-            for instance, meter in zip(self.instances, self._meters, strict=True)
-        ]
-        counts = ("running", "waiting", *self._meters[0].totals)
         return {
             "pid": os.getpid(),
             "model": self._metrics.model_name,
             "weights": self._plan.weights,
             "max_context": self.max_context,
             "uptime_s": now_s - self._started_s,
-            **{name: sum(instance[name] for instance in instances) for name in counts},
-            "measured": summarise([meter.recent for meter in self._meters], now_s),
+            **describe(self.instances, self._meters, now_s),
+            "refused": dict(self._metrics.refusals),
+            "admission": self._admission.status(now_s) if self._admission else None,
             "predicted": self._plan.predicted.model_dump(),
             "workload": self._plan.workload.model_dump(),
             "plan": self._plan_fields,
             "recording": self._recording.status() if self._recording else None,
-            "instances": instances,
         }
 
     def attach(
@@ -113,11 +114,12 @@ class Router:
     ) -> None:
         """Start to use an instance whose process is ready."""
         self.capabilities = capabilities
+        self._metrics.set_backend(capabilities)
+        self._first_start_s = self._first_start_s or time.monotonic() - self._started_s
         instance.connect(send, capabilities)
-        while self._parked:
-            stream = next(iter(self._parked))
-            self._parked.pop(stream).cancel()
-            self._dispatch(stream, [instance])
+        if self._give_up:
+            self._give_up.cancel()
+        self._resume_parked()
 
     def on_report(self, instance: Instance, report: Report) -> None:
         if instance.state != "ready":
@@ -131,38 +133,50 @@ class Router:
             if stream is None:  # closed while this step ran
                 continue
             if output.finish != "error":
-                if stream.unqueued and stream.first_output_s is None:
-                    tokens = len(stream.request.prompt) - output.cached_tokens
-                    cpus = len(instance.plan.cpus)
-                    self._pace.observe_prefill(tokens, now_s - stream.arrived_s, cpus)
+                if stream.first_output_s is None:
+                    self._learn(instance, stream, output, now_s - stream.arrived_s)
                 meter.output(stream, output, now_s)
             stream.push(output, now_s)
             if output.finish:
                 del instance.streams[output.id]
                 self._retire(stream, output.finish)
-        meter.step(now_s, report.step_s, report.load.preemptions - before.preemptions)
+        if report.outputs or report.load.running:  # not the answer to a ping
+            meter.step(now_s, report.step_s, report.load.preemptions - before.preemptions)
+        if self._parked and not self._suspects.any_on_trial(instance.streams.values()):
+            self._resume_parked()
 
     def detach(self, instance: Instance, cause: str) -> None:
         """Move the streams of an instance that has died, or keep them until one is ready."""
         if instance.state != "ready":
             return
         self._meters[instance.index].restart()
-        for stream in instance.disconnect("restarting"):
-            stream.deaths += 1
-            lost = f"The instance serving this request {cause}"
-            if stream.deaths >= MAX_DEATHS:
-                self._fail(stream, f"{lost}, and so did each one before it. See the server's log.")
-            elif ready := self._ready():
-                self._dispatch(stream, ready)
-            else:
-                self._parked[stream] = asyncio.get_running_loop().call_later(
-                    RESTART_WAIT_S, self._fail, stream, f"{lost} and is not back yet. Try later."
-                )
+        lost = instance.disconnect("restarting")
+        self._parked |= dict.fromkeys(lost)
+        if culprit := self._suspects.blame(lost):
+            self._fail(
+                culprit,
+                f"The instance serving this request {cause}, and so did each one before it. "
+                "See the server's log.",
+            )
+        if not self._ready():
+            self._give_up = asyncio.get_running_loop().call_later(
+                self._first_start_s + RESTART_WAIT_S,
+                self.give_up_waiting,
+                f"The instance serving this request {cause} and is not back yet. Try later.",
+            )
+        self._resume_parked()
+
+    def longest_step_s(self, instance: Instance, chunks_prompts: bool) -> float:
+        """How long a sound step of this instance might take now."""
+        tokens = instance.plan.step_tokens if chunks_prompts else instance.queued_tokens
+        rate = self._pace.prefill_tokens_per_s(len(instance.plan.cpus))
+        return max(tokens / rate, instance.longest_step_s)
 
     def give_up_waiting(self, message: str) -> None:
         """End the streams that were waiting for a restart."""
-        for stream in list(self._parked):
-            self._fail(stream, message)
+        if not self._ready():
+            for stream in list(self._parked):
+                self._fail(stream, message)
 
     def close(self) -> None:
         """End every stream, and refuse new ones."""
@@ -174,19 +188,33 @@ class Router:
     def _ready(self) -> list[Instance]:
         return [instance for instance in self.instances if instance.state == "ready"]
 
-    def _dispatch(self, stream: Stream, instances: list[Instance]) -> None:
-        request = stream.remainder()
+    def _admit(self, request: Request) -> _Route:
+        if not (ready := self._ready()):
+            raise Unavailable("No instance is ready. Try again shortly; see /status for why.")
+        if not (with_room := [instance for instance in ready if not instance.full]):
+            raise Overloaded(
+                "Every instance's queue is full. Try again later, or send fewer requests at once.",
+                retry_after_s=max(1.0, self._pace.request_s),
+            )
+        route, admission = self._route(request, with_room), self._admission
+        ttft_s, now_s = first_token_delay_s(route.candidate), time.monotonic()
+        if admission and not admission.admits(
+            ttft_s, route.candidate.waits, len(self._homes), now_s
+        ):
+            raise Overloaded(
+                f"The server is too busy: the first token would take about {ttft_s:.1f} s, which "
+                f"risks its target of {self._plan.targets.ttft_s:g} s. Try again later, or start "
+                "it with --no-admission to have requests wait.",
+                retry_after_s=min(max(1.0, ttft_s - admission.limit_s), _LONGEST_RETRY_S),
+            )
+        return route
+
+    def _route(self, request: Request, instances: list[Instance]) -> _Route:
         hashes = self._hashes(request.prompt)
         reusable = [] if request.prompt_logprobs else hashes  # scoring computes every position
         candidates = [self._candidate(instance, request, reusable) for instance in instances]
         choice = choose_instance(candidates)
-        instance, candidate = instances[choice], candidates[choice]
-        has_room = candidate.kv_has_room and candidate.requests < candidate.max_batch
-        stream.unqueued = has_room and not (candidate.queued_tokens or stream.deaths)
-        self._homes[stream] = instance
-        instance.last_chosen = next(self._numbers)
-        instance.add(stream, request, candidate.prefill_tokens)
-        instance.seen.add(hashes)
+        return _Route(instances[choice], candidates[choice], hashes)
 
     def _candidate(self, instance: Instance, request: Request, hashes: list[int]) -> Candidate:
         cached_tokens = instance.seen.count_leading(hashes) * self.capabilities.prefix_block_tokens
@@ -195,17 +223,49 @@ class Router:
             prefill_tokens=prefill_tokens,
             queued_tokens=instance.queued_tokens,
             requests=len(instance.streams),
-            max_batch=instance.plan.max_batch,
-            kv_has_room=prefill_tokens <= instance.free_kv_tokens,
+            prompt_share=instance.prompt_share,
+            steps_until_room=instance.steps_until_room(prefill_tokens, self._pace.stop_chance),
             prefill_tokens_per_s=self._pace.prefill_tokens_per_s(len(instance.plan.cpus)),
             step_s=self._pace.step_s,
-            request_s=self._pace.request_s,
             last_chosen=instance.last_chosen,
         )
 
+    def _dispatch(self, stream: Stream, route: _Route) -> None:
+        instance, candidate, hashes = route
+        # The TTFT of one that has moved says nothing of speeds.
+        stream.expected = None if stream in self._homes else candidate
+        self._homes[stream] = instance
+        instance.last_chosen = next(self._numbers)
+        instance.add(stream, stream.remainder(), candidate.prefill_tokens)
+        instance.seen.add(hashes)
+
+    def _resume_parked(self) -> None:
+        """The likeliest culprit first, since its guilt clears the rest."""
+        ready, suspects = self._ready(), self._suspects
+        free = [one for one in ready if not suspects.any_on_trial(one.streams.values())]
+        for stream in sorted(self._parked, key=suspects.deaths, reverse=True):
+            on_trial = suspects.on_trial(stream)
+            if instances := free if on_trial else ready:
+                del self._parked[stream]
+                self._meters[self._homes[stream].index].moved()
+                route = self._route(stream.remainder(), instances)
+                self._dispatch(stream, route)
+                if on_trial:
+                    free.remove(route.instance)
+
+    def _learn(self, instance: Instance, stream: Stream, first: Output, ttft_s: float) -> None:
+        if not (expected := stream.expected):
+            return
+        if not expected.steps_until_room:
+            computed = len(stream.request.prompt) - first.cached_tokens
+            tokens = expected._replace(prefill_tokens=computed).tokens_to_compute
+            self._pace.observe_prefill(tokens, ttft_s, len(instance.plan.cpus))
+        if self._admission:
+            self._admission.observe(first_token_delay_s(expected), ttft_s)
+
     def _hashes(self, tokens: list[int]) -> list[int]:
         block_tokens = self.capabilities.prefix_block_tokens
-        if not block_tokens or len(self.instances) == 1:
+        if not block_tokens or (len(self.instances) == 1 and not self._admission):
             return []
         return block_hashes(tokens[:-1], block_tokens)  # a last token's KV is never reused
 
@@ -220,12 +280,16 @@ class Router:
 
     def _retire(self, stream: Stream, reason: str) -> None:
         instance = self._homes.pop(stream)
-        if timer := self._parked.pop(stream, None):
-            timer.cancel()
+        self._parked.pop(stream, None)
+        self._suspects.forget(stream)
         self._meters[instance.index].end(stream, reason)
         if self._recording:
             lengths = len(stream.request.prompt), len(stream.generated)
             self._recording.add(stream.arrived_s, *lengths, _OUTCOMES.get(reason, "finished"))
         if reason != "error" and stream.first_output_s is not None:
-            self._pace.observe_request(stream.last_output_s - stream.first_output_s)
+            self._pace.observe_reply(
+                stream.last_output_s - stream.first_output_s,
+                len(stream.generated),
+                reason != "length",
+            )
             instance.seen.add(self._hashes(stream.request.prompt + stream.generated))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Self
 
 from llmserve.instance.messages import Output, Request
+from llmserve_planner.route_policy import Candidate
 
 
 class Stream:
@@ -22,8 +23,7 @@ class Stream:
         self.generated: list[int] = []
         self.first_output_s: float | None = None
         self.last_output_s = arrived_s
-        self.unqueued = False  # it waited for no other prompt, so its TTFT times a prefill
-        self.deaths = 0  # of instances, while they held it
+        self.expected: Candidate | None = None  # what the router saw when it chose
         self.ended = False  # nothing more will be added
         self._on_close = on_close
         self._unread: Output | None = None
@@ -66,6 +66,10 @@ class Stream:
             unread.logprobs += output.logprobs
         unread.finish, unread.error = output.finish, output.error
 
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - len(self.generated)
+
     def remainder(self) -> Request:
         """The request that continues this one from where it stands."""
         if not self.generated:
@@ -73,7 +77,7 @@ class Stream:
         return replace(
             self.request,
             prompt=self.request.prompt + self.generated,
-            max_tokens=self.request.max_tokens - len(self.generated),
+            max_tokens=self.tokens_left,
             prompt_logprobs=False,
             resumed_tokens=self.request.resumed_tokens + len(self.generated),
         )
