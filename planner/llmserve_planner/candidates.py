@@ -6,7 +6,7 @@ from llmserve_planner.deployment import Bounds, Deployment
 from llmserve_planner.layouts import Layout
 from llmserve_planner.load import Service
 from llmserve_planner.options import Rung
-from llmserve_planner.prospects import Ceilings
+from llmserve_planner.prospects import Hopes
 from llmserve_planner.simulated_instance import Unit
 from llmserve_planner.step_policy import KV_BLOCK_TOKENS, whole_blocks
 
@@ -46,7 +46,7 @@ class Candidate:
 class Workings:
     """What searches for one traffic can share, whatever their rates, targets and memory."""
 
-    ceilings: Ceilings = field(default_factory=Ceilings)
+    hopes: Hopes = field(default_factory=Hopes)
     _deployments: dict[tuple[Unit, ...], Deployment] = field(default_factory=dict)
 
     def deploy(self, rung: Rung, step_tokens: int) -> Deployment:

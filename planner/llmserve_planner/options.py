@@ -152,23 +152,30 @@ def _keeping(role: Role, tpot_s: float, batch: int) -> int:
     return max(keeping, default=min(role.estimates))
 
 
-def find_options(costs: CostModel, sizing: Sizing) -> Iterator[Option]:
-    request = sizing.request
+def find_options(
+    costs: CostModel, sizing: Sizing, seated: dict[Layout, list[Seat]] | None = None
+) -> Iterator[Option]:
+    """`seated` keeps work for another call with the same costs and traffic."""
+    request, seated = sizing.request, {} if seated is None else seated
     asked = costs.machine, sizing.budget, request.instances, request.cores_per_instance
     layouts = enumerate_layouts(*asked)
     options: list[Option] = []
     if (processes := choose_processes(costs, sizing, layouts)) > 1:
-        options += _fitting(costs, sizing, enumerate_layouts(*asked, processes))
-    yield from options or _fitting(costs, sizing, layouts)
+        options += _fitting(costs, sizing, enumerate_layouts(*asked, processes), seated)
+    yield from options or _fitting(costs, sizing, layouts, seated)
 
 
-def _fitting(costs: CostModel, sizing: Sizing, layouts: list[Layout]) -> Iterator[Option]:
+def _fitting(
+    costs: CostModel, sizing: Sizing, layouts: list[Layout], seated: dict[Layout, list[Seat]]
+) -> Iterator[Option]:
     if costs.smt_may_gain:
         layouts = layouts + [layout.with_smt() for layout in layouts]
     for layout in dict.fromkeys(map(sizing.without_full_nodes, layouts)):
-        crew = Crew(layout.front_end_processes)
-        seats = seat_instances(costs, layout.placements, sizing.traffic, crew)
+        if (seats := seated.get(layout)) is None:
+            crew = Crew(layout.front_end_processes)
+            seats = seated[layout] = seat_instances(costs, layout.placements, sizing.traffic, crew)
         keys = list(zip(seats, sizing.rooms(layout), strict=True))
-        roles = {key: Role(*key, sizing) for key in set(keys)}
+        roles: dict[tuple[Seat, int], Role] = {}
+        own = [roles.setdefault(key, Role(*key, sizing)) for key in keys]
         if all(role.largest_batches for role in roles.values()):
-            yield Option(layout, [roles[key] for key in keys])
+            yield Option(layout, own)

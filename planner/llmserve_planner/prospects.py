@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from llmserve_planner.cost import StepCost
 from llmserve_planner.deployment import Bounds, rate_margin
 from llmserve_planner.options import Option, Role
 from llmserve_planner.queueing import queued_ttft_p95_s, steady_rate_per_s
@@ -16,46 +17,51 @@ _QUEUE_SHORTFALL = 1.25  # the least by which decodes lengthen a queue of prompt
 
 
 @dataclass
-class Ceilings:
-    """Steady rates, kept because they are the same at any asked rate. For one traffic."""
+class Hopes:
+    """The best that layouts can promise, margin included. They are kept, for one traffic."""
 
-    _known: dict[tuple[Unit, int, int, float], float] = field(default_factory=dict)
+    _rates_per_s: dict[tuple[Unit, int, int, float], float] = field(default_factory=dict)
+    _ttfts_s: dict[tuple[StepCost, int, float], float] = field(default_factory=dict)
 
-    def by_step(self, role: Role, tpot_s: float) -> dict[int, float]:
+    def ceilings_by_step(self, role: Role, tpot_s: float) -> dict[int, float]:
         """What one instance can promise at most with each step size, in requests a second."""
         margin, rates = rate_margin(role.seat.unit.spread), {}
         for step, batch in role.largest_batches.items():
-            if (key := (role.seat.unit, batch, step, tpot_s)) not in self._known:
+            if (key := (role.seat.unit, batch, step, tpot_s)) not in self._rates_per_s:
                 unit = role.seat.sized(batch, step, 0)
-                self._known[key] = steady_rate_per_s(unit, role.sizing.traffic, tpot_s / margin)
-            rates[step] = self._known[key] * STEADY_ERROR / margin
+                self._rates_per_s[key] = steady_rate_per_s(
+                    unit, role.sizing.traffic, tpot_s / margin
+                )
+            rates[step] = self._rates_per_s[key] * STEADY_ERROR / margin
         return rates
 
-    def of(self, option: Option, tpot_s: float) -> float:
+    def ceiling_per_s(self, option: Option, tpot_s: float) -> float:
         counts = option.counts.items()
-        return sum(count * max(self.by_step(role, tpot_s).values()) for role, count in counts)
+        return sum(
+            count * max(self.ceilings_by_step(role, tpot_s).values()) for role, count in counts
+        )
 
-
-def hoped_ttft_p95_s(option: Option, rate_per_s: float) -> float:
-    """With the margin, and as if every instance were as quick as the quickest."""
-    role = max(option.counts, key=lambda one: one.seat.resources.cores)
-    unit, margin = role.seat.unit, rate_margin(role.seat.unit.spread)
-    instances, traffic = len(option.roles), role.sizing.traffic
-    return margin * queued_ttft_p95_s(unit.cost, instances, traffic, rate_per_s * margin)
+    def ttft_p95_s(self, option: Option, rate_per_s: float) -> float:
+        """As if every instance were as quick as the quickest."""
+        role = max(option.counts, key=lambda one: one.seat.resources.cores)
+        cost, margin = role.seat.unit.cost, rate_margin(role.seat.unit.spread)
+        if (key := (cost, len(option.roles), rate_per_s * margin)) not in self._ttfts_s:
+            self._ttfts_s[key] = margin * queued_ttft_p95_s(role.sizing.traffic, *key)
+        return self._ttfts_s[key]
 
 
 class Prospects:
     """The layouts that the guesses do not rule out. Each is handed out once."""
 
     def __init__(
-        self, options: list[Option], ceilings: Ceilings, bounds: Bounds, rate_per_s: float
+        self, options: list[Option], hopes: Hopes, bounds: Bounds, rate_per_s: float
     ) -> None:
         self._ceilings: dict[Option, float] = {}
         self.strain: dict[Option, float] = {}  # 1: just at the rate's or the TTFT's limit
         for option in options:
-            if (ceiling := ceilings.of(option, bounds.tpot_s)) < rate_per_s:
+            if (ceiling := hopes.ceiling_per_s(option, bounds.tpot_s)) < rate_per_s:
                 continue
-            if (lateness := hoped_ttft_p95_s(option, rate_per_s) / bounds.ttft_s) <= 1:
+            if (lateness := hopes.ttft_p95_s(option, rate_per_s) / bounds.ttft_s) <= 1:
                 self._ceilings[option] = ceiling
                 self.strain[option] = max(rate_per_s / ceiling, lateness * _QUEUE_SHORTFALL)
 

@@ -16,12 +16,22 @@ _POOLED_INSTANCES = 8
 _LONG_STEP_TOKENS = 1024
 
 
+def lone_ttft_p95_s(cost: StepCost, traffic: Traffic) -> float:
+    """With no wait at all."""
+    return quantile(sorted(_prefills_s(traffic, cost)[_one_a_second(traffic).warm_up :]), 0.95)
+
+
+def lone_tpot_s(unit: Unit, traffic: Traffic) -> float:
+    alike = len(traffic.lengths) == 1  # otherwise the median request may be a short one
+    context = traffic.prompt_tokens + traffic.output_tokens / 2 if alike else 0
+    return unit.step_s(unit.cost.seconds(1, context), 1) if traffic.output_tokens > 1 else 0.0
+
+
 def steady_rate_per_s(unit: Unit, traffic: Traffic, tpot_s: float) -> float:
     """The most that an instance serves at this pace, if requests came evenly."""
     cost, prompt, output = unit.cost, traffic.prompt_tokens, traffic.output_tokens
     context = prompt + output / 2
-    shortest = context if len(traffic.lengths) == 1 else 0  # the median request may be short
-    if output > 1 and unit.step_s(cost.seconds(1, shortest), 1) > tpot_s:
+    if lone_tpot_s(unit, traffic) > tpot_s:
         return 0.0
     own_prefill_s = cost.seconds(0, 0, prompt, prompt**2 / 2, 1)
     # A request's pace leaves out its own prefill, which the others wait for.
@@ -48,20 +58,33 @@ def steady_rate_per_s(unit: Unit, traffic: Traffic, tpot_s: float) -> float:
     return high
 
 
-def queued_ttft_p95_s(cost: StepCost, instances: int, traffic: Traffic, rate_per_s: float) -> float:
+def queued_ttft_p95_s(traffic: Traffic, cost: StepCost, instances: int, rate_per_s: float) -> float:
     """Of like instances that do nothing but prefill, each prompt on the first that is free."""
     played = min(instances, _POOLED_INSTANCES)
     load, stretch = _one_a_second(traffic), instances / played / rate_per_s
-    least_s, token_s = cost.prefill_s[1], _prefill_token_s(cost)
-    half_position_s = cost.prefill_position_s / 2
     free_s, ttfts_s = [0.0] * played, []
-    for arrival_s, (prompt, _) in zip(load.arrivals_s, load.lengths, strict=True):
+    for arrival_s, prefill_s in zip(load.arrivals_s, _prefills_s(traffic, cost), strict=True):
         sent_s = arrival_s * stretch
-        prefill_s = max(least_s, prompt * token_s) + prompt * prompt * half_position_s
-        done_s = max(sent_s, free_s[0]) + prefill_s
+        done_s = (sent_s if sent_s > free_s[0] else free_s[0]) + prefill_s
         heapq.heapreplace(free_s, done_s)
         ttfts_s.append(done_s - sent_s)
     return quantile(sorted(ttfts_s[load.warm_up :]), 0.95)
+
+
+@lru_cache(maxsize=8)
+def _prefills_s(traffic: Traffic, cost: StepCost) -> list[float]:
+    """Of each arrival, at the best speed."""
+    lengths = _one_a_second(traffic).lengths
+    least_s, token_s, position_s = (
+        cost.prefill_s[1],
+        _prefill_token_s(cost),
+        cost.prefill_position_s,
+    )
+    seconds = {
+        tokens: max(least_s, tokens * token_s) + tokens * tokens / 2 * position_s
+        for tokens, _ in traffic.lengths
+    }
+    return [seconds[tokens] for tokens, _ in lengths]
 
 
 def _prefill_token_s(cost: StepCost) -> float:

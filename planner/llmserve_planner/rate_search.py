@@ -19,7 +19,7 @@ class RateSearch:
         self, options: list[Option], workings: Workings, bounds: Bounds, rate_per_s: float
     ) -> None:
         self._workings, self._bounds, self._rate_per_s = workings, bounds, rate_per_s
-        self.prospects = Prospects(options, workings.ceilings, bounds, rate_per_s)
+        self.prospects = Prospects(options, workings.hopes, bounds, rate_per_s)
         self.misses: list[tuple[Candidate, str]] = []  # each that was tried in vain, and why
 
     def meeting(self) -> Iterator[Candidate]:
@@ -37,9 +37,9 @@ class RateSearch:
 
     def _fit(self, option: Option) -> Candidate | None:
         role = next(iter(option.counts))
-        ceilings = self._workings.ceilings.by_step(role, self._bounds.tpot_s)
+        ceilings = self._workings.hopes.ceilings_by_step(role, self._bounds.tpot_s)
         best = max(ceilings.values())
-        share = self._rate_per_s / self._workings.ceilings.of(option, self._bounds.tpot_s)
+        share = self._rate_per_s / self._workings.hopes.ceiling_per_s(option, self._bounds.tpot_s)
 
         def preferred(least_per_s: float) -> int:
             return next(size for size in role.steps if ceilings[size] >= least_per_s)

@@ -11,6 +11,7 @@ from llmserve_planner.catalog import known_models
 from llmserve_planner.deployment import Bounds
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.model_shape import ModelShape
+from llmserve_planner.plan import WeightFormat
 from llmserve_planner.problem import Problem
 from llmserve_planner.request import PlanRequest
 from llmserve_planner.targets import best_possible, given_targets
@@ -19,7 +20,7 @@ _MOST_REMEDIES = 3
 _USEFUL_UTILISATION = 0.9  # a rate any nearer to saturation is no advice
 _SHORTEST_TRACE_CONTEXT = 1024
 _LOOSER_FIGURES = 6
-_ROUND_FIGURES = [
+ROUND_FIGURES = [
     float(f"{digits}e{power}")
     for power in range(-7, 6)
     for digits in (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
@@ -93,7 +94,7 @@ def _ladders(problem: Problem) -> Iterator[Sequence[Changes]]:
         yield from _looser_targets(problem)
     if options and request.rate_per_s:
         most = min(request.rate_per_s, _USEFUL_UTILISATION * problem.capacity_per_s)
-        rates = [rate for rate in reversed(_ROUND_FIGURES) if most / 100 < rate < most]
+        rates = [rate for rate in reversed(ROUND_FIGURES) if most / 100 < rate < most]
         yield [{"rate_per_s": rate} for rate in rates]
     # A shorter context leaves a trace's longest requests out.
     least_tokens = sizing.traffic.longest if problem.trace is None else _SHORTEST_TRACE_CONTEXT
@@ -106,9 +107,9 @@ def _ladders(problem: Problem) -> Iterator[Sequence[Changes]]:
     if request.cores_per_instance:
         yield [{"cores_per_instance": None}]
     if sizing.budget.source == "--memory" or sizing.budget.assumed:
-        sizes = [int(gib * 2**30) for gib in _ROUND_FIGURES if gib >= 0.5 and gib % 0.5 == 0]
+        sizes = [int(gib * 2**30) for gib in ROUND_FIGURES if gib >= 0.5 and gib % 0.5 == 0]
         yield [{"memory_bytes": size} for size in sizes if size > sizing.budget.total_bytes]
-    yield [{"weights": weights} for weights in _smaller_weights(request)]
+    yield [{"weights": weights} for weights in smaller_weights(request)]
     if request.backend == "native" and request.kv_format == "int16":
         yield [{"kv_cache": "int8"}]
 
@@ -119,7 +120,7 @@ def _looser_targets(problem: Problem) -> Iterator[Sequence[Changes]]:
 
     def loosened(field: str, bounds: Bounds) -> list[Changes]:
         best_s, target_s = getattr(best_possible(search, bounds), field), getattr(given, field)
-        figures = [figure for figure in _ROUND_FIGURES if figure >= best_s and figure > target_s]
+        figures = [figure for figure in ROUND_FIGURES if figure >= best_s and figure > target_s]
         return [{field: figure} for figure in figures[:_LOOSER_FIGURES]]
 
     ttft = loosened("ttft_s", given._replace(ttft_s=math.inf))
@@ -130,8 +131,8 @@ def _looser_targets(problem: Problem) -> Iterator[Sequence[Changes]]:
         yield [ttft | tpot for ttft, tpot in pairs]
 
 
-def _smaller_weights(request: PlanRequest) -> list[str]:
-    formats = ["bf16", "int8", "int4"]
+def smaller_weights(request: PlanRequest) -> list[WeightFormat]:
+    formats: list[WeightFormat] = ["bf16", "int8", "int4"]
     smaller = formats[formats.index(request.weight_format) + 1 :]
     return smaller if request.backend == "native" else []
 
@@ -140,7 +141,7 @@ def _drastic(problem: Problem) -> Iterator[Changes]:
     request = problem.request
     freed: Changes = {field: None for field in _LIMITING_FLAGS if getattr(request, field)}
     yield freed
-    yield from (freed | {"weights": weights} for weights in _smaller_weights(request))
+    yield from (freed | {"weights": weights} for weights in smaller_weights(request))
     size = ModelShape.from_config(problem.config).parameters
     sizes = {one.name: ModelShape.from_config(one.config).parameters for one in known_models()}
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):

@@ -15,6 +15,20 @@ def given_targets(request: PlanRequest) -> Bounds:
     return Bounds(request.ttft_s or math.inf, request.tpot_s or math.inf)
 
 
+def wanted_targets(request: PlanRequest) -> Bounds:
+    return Bounds(
+        request.ttft_s or DEFAULT_TARGETS.ttft_s, request.tpot_s or DEFAULT_TARGETS.tpot_s
+    )
+
+
+def relaxed_targets(request: PlanRequest, closest: Bounds) -> Bounds:
+    """`closest` are the times that come nearest to the wanted targets."""
+    return Bounds(
+        request.ttft_s or _default_or_relaxed(DEFAULT_TARGETS.ttft_s, closest.ttft_s),
+        request.tpot_s or _default_or_relaxed(DEFAULT_TARGETS.tpot_s, closest.tpot_s),
+    )
+
+
 def best_possible(search: Search, bounds: Bounds) -> Bounds:
     """The lowest TTFT, and apart from it the lowest time per token, within `bounds`."""
     soonest = search.quickest(bounds, lambda own: own.ttft_s)
@@ -26,19 +40,14 @@ def best_possible(search: Search, bounds: Bounds) -> Bounds:
 
 def settle_targets(search: Search, request: PlanRequest) -> tuple[Bounds, list[Candidate]]:
     """The targets, and what meets them, ranked. Only a fixed layout may miss the user's own."""
-    wanted = Bounds(
-        request.ttft_s or DEFAULT_TARGETS.ttft_s, request.tpot_s or DEFAULT_TARGETS.tpot_s
-    )
+    wanted = wanted_targets(request)
     if ranked := search.rank(wanted):
         return wanted, ranked
     closest = search.quickest(
         given_targets(request),
         lambda own: max(own.ttft_s / wanted.ttft_s, own.tpot_s / wanted.tpot_s),
     ) or search.nearest(wanted)
-    relaxed = Bounds(
-        request.ttft_s or _default_or_relaxed(wanted.ttft_s, closest.promise.ttft_p95_s),
-        request.tpot_s or _default_or_relaxed(wanted.tpot_s, closest.promise.tpot_s),
-    )
+    relaxed = relaxed_targets(request, Bounds(closest.promise.ttft_p95_s, closest.promise.tpot_s))
     return relaxed, search.rank(relaxed) or [closest]
 
 

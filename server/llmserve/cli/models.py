@@ -1,27 +1,35 @@
 """Turns what the user gave as a model into what a plan stores, and its config."""
 
 import difflib
+import sys
 from typing import Any
 
 from llmserve import hub
-from llmserve_planner.catalog import find_model, known_models
+from llmserve_planner.catalog import find_hub_model, find_model, known_models
 from llmserve_planner.errors import LlmserveError
 
 
-def resolve_model(model: str) -> tuple[str, dict[str, Any]]:
-    """A path becomes absolute, so that the plan works from any directory."""
+def resolve_model(model: str, shipped_first: bool = False) -> tuple[str, dict[str, Any]]:
+    """A path becomes absolute, so that the plan works from any directory.
+
+    A well-known hub id has its shipped shape if the hub is out of reach, or if `shipped_first`.
+    """
     if path := hub.local_path(model):
         return str(path), hub.fetch_config(model)
-    if known := find_model(model):
+    shipped = find_hub_model(model)
+    if known := find_model(model) or (shipped if shipped_first or "/" not in model else None):
         return known.repository, known.config
     try:
         return model, hub.fetch_config(model)
     except LlmserveError as error:
+        if shipped:
+            print(f"{error} Using the shipped shape of {shipped.name}.", file=sys.stderr)
+            return shipped.repository, shipped.config
         names = {known.name.lower(): known.name for known in known_models()}
         typed = model.rpartition("/")[2].lower().removesuffix("-instruct")
         if close := difflib.get_close_matches(typed, names, n=1, cutoff=0.8):
             raise LlmserveError(
-                f"{error} `llmserve plan --model {names[close[0]]}` needs no download."
+                f"{error} `--model {names[close[0]]}` needs no download."
             ) from error
         raise
 

@@ -1,0 +1,186 @@
+"""Which machines to rent for a rate and its targets, and how many."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any, cast
+
+from llmserve_planner.cloud import capacity_words as words
+from llmserve_planner.cloud.capacity_answer import Answer, PassedOver, Reason
+from llmserve_planner.cloud.capacity_fleet import Fleet
+from llmserve_planner.cloud.capacity_notes import explain
+from llmserve_planner.cloud.capacity_question import Question
+from llmserve_planner.cloud.capacity_rental import describe_rental
+from llmserve_planner.cloud.capacity_search import (
+    cheapest_first,
+    least_usd_per_hour,
+    quickest_times,
+)
+from llmserve_planner.cloud.capacity_size import Size, make_sizes
+from llmserve_planner.cloud.offers import Offer
+from llmserve_planner.deployment import Bounds
+from llmserve_planner.errors import LlmserveError
+from llmserve_planner.plan import Targets, Workload
+from llmserve_planner.remedies import ROUND_FIGURES, Changes, Remedy, smaller_weights
+from llmserve_planner.request import PlanRequest
+from llmserve_planner.targets import given_targets, relaxed_targets, wanted_targets
+from llmserve_planner.units import format_bytes, format_count
+
+_ROOM_TO_QUEUE = 1.1  # a target nearer than this to the idle time takes an absurd count
+_FIGURES_TRIED = 3
+
+
+def find_capacity(
+    question: Question, config: Mapping[str, Any], offers: Mapping[str, Offer]
+) -> Answer:
+    """`config` is the model's config.json. If nothing will do, the error says what would."""
+    request, selected = question.request, question.selection.apply(offers)
+    priced = [offer for offer in selected if offer.usd_per_hour is not None]
+    if not priced:
+        raise LlmserveError(
+            f"There is no price to rank by for {', '.join(one.name for one in selected)}. Give "
+            "usd_per_hour in a --machines file, or use `llmserve plan --machine`."
+        )
+    sizes = make_sizes(request, config, priced)
+    fleets, shown = _solve(question, sizes)
+    others = [_passed_over(fleet, question.spare) for fleet in fleets if fleet not in shown]
+    others.sort(key=lambda one: (one.least_usd_per_hour or 0, offers[one.machine].usd_per_hour))
+    others += [
+        PassedOver(machine=offer.name, reason="no price", stage="bounded")
+        for offer in selected
+        if offer.usd_per_hour is None
+    ]
+    bounds, traffic = fleets[0].bounds, sizes[0].traffic
+    firm_s = {name: own for name, own in bounds._asdict().items() if math.isfinite(own)}
+    targets = Targets(**firm_s)
+    if not shown:
+        raise _refusal(question, others, targets, sizes, _nearest(question, config, offers, sizes))
+    return Answer(
+        model=request.model,
+        backend=request.backend,
+        weights=request.weight_format,
+        kv_cache=request.kv_format,
+        workload=Workload(
+            prompt_tokens=traffic.prompt_tokens,
+            output_tokens=round(traffic.output_tokens),
+            rate_per_s=question.rate_per_s,
+            trace=request.trace_path,
+        ),
+        targets=targets,
+        headroom=question.headroom,
+        spare=question.spare,
+        options=[describe_rental(fleet, question) for fleet in shown],
+        others=others,
+        notes=list(explain(question, shown, priced)),
+    )
+
+
+def _solve(question: Question, sizes: Sequence[Size]) -> tuple[list[Fleet], list[Fleet]]:
+    """Every size's fleet, and the cheapest. A default target gives way only if none meets it."""
+
+    def within(bounds: Bounds) -> tuple[list[Fleet], list[Fleet]]:
+        fleets = [Fleet(size, bounds, question.peak_per_s) for size in sizes]
+        return fleets, list(islice(cheapest_first(fleets, question.spare), question.top))
+
+    request = question.request
+    wanted, given = wanted_targets(request), given_targets(request)
+    fleets, shown = within(wanted)
+    if shown or wanted == given:
+        return fleets, shown
+    if not (closest := _closest(sizes, wanted, given)):
+        return within(given)  # so that the reasons are the user's own targets
+    roomy = Bounds(*(seconds * _ROOM_TO_QUEUE for seconds in closest))
+    return within(relaxed_targets(request, roomy))
+
+
+def _closest(sizes: Sequence[Size], wanted: Bounds, firm: Bounds) -> Bounds | None:
+    """The idle times that are within `firm`, and nearest to `wanted`."""
+
+    def slowness(times: Bounds) -> float:
+        if times.ttft_s > firm.ttft_s or times.tpot_s > firm.tpot_s:
+            return math.inf
+        return max(times.ttft_s / wanted.ttft_s, times.tpot_s / wanted.tpot_s)
+
+    return quickest_times(sizes, slowness)
+
+
+def _passed_over(fleet: Fleet, spare: int) -> PassedOver:
+    return PassedOver(
+        machine=fleet.size.offer.name,
+        reason=cast(Reason, fleet.obstacle or "dearer"),
+        stage=fleet.stage,
+        least_usd_per_hour=None if fleet.obstacle else least_usd_per_hour(fleet, spare),
+    )
+
+
+def _nearest(
+    question: Question,
+    config: Mapping[str, Any],
+    offers: Mapping[str, Offer],
+    sizes: Sequence[Size],
+) -> Iterator[str]:
+    """Changes to the question, each with the answer that it was found to have."""
+    request = question.request
+
+    def tried(change: object, own: PlanRequest, among: Sequence[Size]) -> Iterator[str]:
+        for fleet in _solve(replace(question, request=own, top=1), among)[1]:
+            usd = words.usd(least_usd_per_hour(fleet, question.spare))
+            count = fleet.fewest + question.spare
+            yield f"{change}: {count:,} x {fleet.size.offer.name}, {usd} an hour"
+
+    for ladder in _looser_targets(request, sizes):
+        rungs = (tried(Remedy(one), replace(request, **one), sizes) for one in ladder)
+        yield from islice((text for rung in rungs for text in rung), 1)
+    for weights in smaller_weights(request)[-1:]:
+        own = replace(request, weights=weights)
+        selected = [size.offer for size in sizes]
+        yield from tried(f"--weights {weights}", own, make_sizes(own, config, selected))
+    if question.selection:
+        every = [offer for offer in offers.values() if offer.usd_per_hour is not None]
+        yield from tried(
+            f"without {question.selection}", request, make_sizes(request, config, every)
+        )
+
+
+def _looser_targets(request: PlanRequest, sizes: Sequence[Size]) -> list[list[Changes]]:
+    """One target loosened while the other holds, or else both."""
+    given = given_targets(request)
+
+    def ladder(*fields: str) -> list[Changes]:
+        firm = given._replace(**dict.fromkeys(fields, math.inf))
+        if any(math.isinf(getattr(given, field)) for field in fields):
+            return []
+        if not (best := _closest(sizes, given, firm)):
+            return []
+        floors = [max(getattr(best, one) * _ROOM_TO_QUEUE, getattr(given, one)) for one in fields]
+        figures = [[one for one in ROUND_FIGURES if one > floor] for floor in floors]
+        rungs = islice(zip(*figures, strict=False), _FIGURES_TRIED)
+        return [dict(zip(fields, rung, strict=True)) for rung in rungs]
+
+    single = [one for one in (ladder("ttft_s"), ladder("tpot_s")) if one]
+    return single or [ladder("ttft_s", "tpot_s")]
+
+
+def _refusal(
+    question: Question,
+    others: Sequence[PassedOver],
+    targets: Targets,
+    sizes: Sequence[Size],
+    nearest: Iterator[str],
+) -> LlmserveError:
+    among = f" of {question.selection}" if question.selection else ""
+    lines = [f"No machine{among} can serve this. Of {format_count(len(others), 'size')}:"]
+    lines += [f"  {line}" for line in words.passed_over(others, targets).values()]
+    if all(other.reason in ("memory", "no price") for other in others):
+        roomiest = max(sizes, key=lambda size: size.budget.total_bytes)
+        lines.append(
+            f"The weights take {format_bytes(roomiest.hardware.costs.footprint.weights_bytes)} "
+            f"before any KV, and {roomiest.offer.name} has the most room, "
+            f"{format_bytes(roomiest.budget.total_bytes)}."
+        )
+    if remedies := [f"  {text}" for text in nearest]:
+        lines += ["The nearest that would work, by estimates:", *remedies]
+    else:
+        lines.append("Choose a smaller model or context, or add a machine with --machines.")
+    return LlmserveError("\n".join(lines))

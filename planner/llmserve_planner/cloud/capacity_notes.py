@@ -1,0 +1,75 @@
+"""What a user should know about an answer, beyond its figures."""
+
+from collections.abc import Iterator, Sequence
+
+from llmserve_planner.cloud.capacity_fleet import Fleet
+from llmserve_planner.cloud.capacity_question import Question
+from llmserve_planner.cloud.offers import CREDIT, Offer, catalogue
+from llmserve_planner.deployment import Bounds
+from llmserve_planner.notes import amx_note, basis_note
+from llmserve_planner.targets import DEFAULT_TARGETS
+from llmserve_planner.units import format_seconds
+
+
+def explain(question: Question, shown: Sequence[Fleet], offers: Sequence[Offer]) -> Iterator[str]:
+    """`offers` are all that were compared."""
+    request, first = question.request, shown[0]
+    yield from _target_notes(question, first.bounds)
+    if request.trace:
+        positions = first.size.hardware.costs.footprint.shape.max_positions
+        yield from request.trace.within(request.longest_context(positions)).notes
+    if any(fleet.fewest > 1 for fleet in shown):
+        pattern = "with the trace's bursts" if first.size.traffic.gaps_s else "at random"
+        yield (
+            f"Each machine is taken to get an equal share of the requests, arriving {pattern}. "
+            "A balancer that favours the least busy machine may need fewer."
+        )
+    yield from _basis_notes(question, shown)
+    # Those that lost matter too: with AMX, they might have won.
+    if amx := [offer for offer in offers if amx_note(offer, request.backend)]:
+        families = sorted({offer.family or offer.cpu_model for offer in amx})
+        yield (
+            f"Our engine does not use the AMX of {', '.join(families)}. On those Xeons, the vLLM "
+            "back end (--backend vllm) may prefill faster."
+        )
+    yield from _price_notes([fleet.size.offer for fleet in shown])
+
+
+def _target_notes(question: Question, bounds: Bounds) -> Iterator[str]:
+    request = question.request
+    names = (("p95 TTFT", "--ttft"), ("time per token", "--tpot"))
+    targets = zip(names, (request.ttft_s, request.tpot_s), DEFAULT_TARGETS, bounds, strict=True)
+    for (name, flag), given_s, default_s, target_s in targets:
+        default = f"The default target for {name}, {format_seconds(default_s)},"
+        if given_s is None and target_s > default_s:
+            yield (
+                f"{default} cannot be met on any of these machines, so it was relaxed to "
+                f"{format_seconds(target_s)}. {flag} sets it."
+            )
+        elif given_s is None:
+            yield f"{default} is in force. A looser {flag} may cost less."
+
+
+def _basis_notes(question: Question, shown: Sequence[Fleet]) -> Iterator[str]:
+    calibrated = [fleet.size for fleet in shown if fleet.size.offer.calibration]
+    for size in calibrated:
+        yield basis_note(size.offer, size.hardware.costs.footprint, question.request.backend)
+    if len(calibrated) < len(shown):
+        which = "the other machines" if calibrated else "these machines"
+        yield (
+            f"Estimated, not measured: llmserve has not run on {which}. Measurements of llama.cpp "
+            "on cloud machines test how speed scales with hardware, but our own engine's "
+            "efficiency is known only on the CPUs where it has run. Before you commit, rent one, "
+            "run `llmserve plan --save-profile FILE` there, and give that to --machines."
+        )
+
+
+def _price_notes(offers: Sequence[Offer]) -> Iterator[str]:
+    shipped = catalogue()
+
+    def source(offer: Offer) -> str:
+        listed = offer.name in shipped and shipped[offer.name].usd_per_hour == offer.usd_per_hour
+        where = " ".join(filter(None, (offer.provider, offer.region)))
+        return f"{'' if listed else 'yours for '}{where}, {offer.price_date or 'undated'}"
+
+    yield f"Prices: {'; '.join(dict.fromkeys(map(source, offers)))}. {CREDIT}"
