@@ -5,7 +5,6 @@ import json
 import socket
 import subprocess
 import threading
-import time
 from contextlib import contextmanager
 
 import pytest
@@ -126,14 +125,6 @@ def serving(app, settings=None):
         finally:
             server.should_exit = True
             thread.join(WAIT_S)
-
-
-def eventually(condition):
-    deadline_s = time.monotonic() + WAIT_S
-    while not (result := condition()):
-        assert time.monotonic() < deadline_s, "it never happened"
-        time.sleep(0.005)
-    return result
 
 
 def make_certificate(folder):

@@ -9,7 +9,8 @@ import pytest
 from llmserve.api import api_key
 from llmserve.api.api_key import ApiKeys, read_keys
 from llmserve_planner.errors import LlmserveError
-from tests.api.scripted import HELLO, ORIGIN, error_of, eventually
+from tests.api.scripted import HELLO, ORIGIN, error_of
+from tests.runtime.harness import wait_until
 
 PRIVATE = "Zq7private"
 
@@ -23,7 +24,7 @@ def logged(log, request_id):
         records = map(json.loads, log().splitlines())
         return [each for each in records if each["message"] == "request"]
 
-    return eventually(lambda: [each for each in lines() if each["request_id"] == request_id])[0]
+    return wait_until(lambda: [each for each in lines() if each["request_id"] == request_id])[0]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_nothing_that_a_client_writes_is_logged(http, chat, gateway, log):
     gateway.script = fail
     chat(messages=said)
     logging.getLogger("asyncio").error(f"Exception in callback f({PRIVATE!r})\nhandle: {PRIVATE}")
-    eventually(lambda: log().count("duration_s") >= 7)
+    wait_until(lambda: log().count("duration_s") >= 7)
     assert log().count("A request failed") == 2
     assert all(words in log() for words in ("KeyError", "in fail", "Exception in callback f"))
     assert not any(words in log() for words in (PRIVATE, "secret"))

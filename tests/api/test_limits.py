@@ -21,10 +21,10 @@ from tests.api.scripted import (
     WAIT_S,
     error_of,
     events,
-    eventually,
     make_certificate,
     serving,
 )
+from tests.runtime.harness import wait_until
 
 HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
 POST = b"POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer secret\r\n"
@@ -117,7 +117,7 @@ def test_pipelined_requests_neither_queue_nor_hide_a_disconnect(send, gateway):
     assert is_closed(connection)
     gateway.pause_at = 0
     connection = send(post() * 50)
-    eventually(lambda: len(gateway.streams) == 2)
+    wait_until(lambda: len(gateway.streams) == 2)
     connection.close()
     assert gateway.streams[1].closed.wait(WAIT_S)
 
@@ -133,7 +133,7 @@ def test_stalled_requests_time_out_but_a_slow_reply_does_not(
     for connection in (half_head, half_body):
         assert answer(connection) == (408, "request_timeout")
         assert is_closed(connection)
-    eventually(lambda: '"status": 408' in log())
+    wait_until(lambda: '"status": 408' in log())
     gateway.pause_at = None
     assert answer(waiting) == (200, None)
 
@@ -142,7 +142,7 @@ def test_over_the_limit_of_connections_only_probes_are_served(start, send, gatew
     address = start(max_connections=2)
     gateway.pause_at = 0
     served = [send(post(), address) for _ in range(2)]
-    eventually(lambda: len(gateway.streams) == 2)
+    wait_until(lambda: len(gateway.streams) == 2)
     assert answer(send(post(), address)) == (429, "rate_limit_exceeded")
     assert answer(send(HEALTH, address)) == (200, None)
     served[0].close()
@@ -157,7 +157,7 @@ def test_idle_connections_make_way(start, send, gateway, monkeypatch):
     address = start(max_connections=2)
     gateway.pause_at = 0
     running = send(post(), address)
-    eventually(lambda: gateway.streams)
+    wait_until(lambda: gateway.streams)
     idle = [send(b"", address) for _ in range(8)]
     assert all(map(is_closed, idle[:5]))
     gateway.pause_at = None
@@ -174,7 +174,7 @@ def test_client_that_never_reads_is_dropped(start, send, gateway, impatient, tmp
     gateway.max_context, gateway.tokens_per_output = 10**6, 200
     gateway.script = lambda request: [100] * request.max_tokens
     send(post(stream=True, max_tokens=500_000, logprobs=20), address, tls)
-    (stream,) = eventually(lambda: gateway.streams)
+    (stream,) = wait_until(lambda: gateway.streams)
     assert stream.closed.wait(WAIT_S)
     assert stream.finished is False
 
@@ -206,7 +206,7 @@ def test_waiting_bodies_are_bounded_and_abandoned_ones_skipped(
 
     monkeypatch.setattr(smollm_text, "encode", slow_encode)
     first = send(post(prompt="first", user="a" * 300_000))
-    eventually(lambda: seen)
+    wait_until(lambda: seen)
     second = send(post(prompt="second", user="a" * 300_000))
     second.shutdown(socket.SHUT_WR)
     assert is_closed(second)
@@ -215,7 +215,7 @@ def test_waiting_bodies_are_bounded_and_abandoned_ones_skipped(
     assert complete(user="a" * 1000).status_code == 200
     go_on.set()
     assert answer(first) == (200, None)
-    eventually(lambda: "client_left" in log())
+    wait_until(lambda: "client_left" in log())
     assert "second" not in seen
     assert complete(user="a" * 600_000).status_code == 200
 
