@@ -66,7 +66,7 @@ def memory_shortfall(
     plan: Plan, machine: Machine, footprint: Footprint, headroom: float
 ) -> str | None:
     """What serving needs and the machine lacks, if this share of its free memory is kept back."""
-    use = memory_use(footprint, plan.instances)
+    use = memory_use(footprint, plan.instances, plan.front_end_processes)
     usable = {node.id: node.free_bytes for node in machine.nodes if node.has_usable_memory}
     if absent := use.node_bytes.keys() - usable:
         return (

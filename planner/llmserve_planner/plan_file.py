@@ -43,7 +43,7 @@ _COMMENTS = {
         "  step_tokens   tokens in a step, decodes and prefill chunks together\n"
         "  kv_tokens     its KV pool; at least max_context"
     ),
-    "topology": "What those numbers mean: each L3's cores, by their first threads.",
+    "topology": "What those numbers mean: each L3's cores, and their SMT siblings.",
     "predicted": "For information: after an edit, `llmserve up` predicts again.",
 }
 _SECTIONS: dict[str | int, type[BaseModel]] = {

@@ -60,7 +60,9 @@ def test_a_plan_for_a_folder_works_from_elsewhere(
     assert str(model) in llmserve("plan", "--model", model.name + suffix)
     monkeypatch.chdir("/")
     llmserve("up", tmp_path / "llmserve.yaml")
-    assert served == [read_plan(tmp_path / "llmserve.yaml")]
+    [plan] = served
+    assert plan.topology, "the live page draws the cores from it"
+    assert plan.model_copy(update={"topology": None}) == read_plan(tmp_path / "llmserve.yaml")
     assert served[0].model == str(model)
 
 

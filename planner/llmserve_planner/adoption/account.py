@@ -21,10 +21,10 @@ def describe_changes(
     """`moved` is the plan on this machine's cores, before its memory was fitted."""
     assert plan.topology and adopted.topology
     if alike:
-        yield f"This machine has the shape of {plan.machine}: {_shape(adopted.topology)}."
+        yield f"The plan for {plan.machine} finds the {_shape(adopted.topology)} that it expects."
     else:
         yield (
-            f"The plan expects {_shape(plan.topology)} on {plan.machine}, and this machine has "
+            f"The plan for {plan.machine} expects {_shape(plan.topology)}, and this machine has "
             f"{_shape(adopted.topology)}."
         )
     if not is_family(machine.processor, plan.topology.cpu_family):

@@ -9,10 +9,12 @@ from llmserve_planner.adoption.account import describe_changes, describe_predict
 from llmserve_planner.adoption.cores import Seating, seatings
 from llmserve_planner.adoption.pools import fit_memory, smallest
 from llmserve_planner.adoption.record import is_family, recorded_machine, topology_of, with_digest
+from llmserve_planner.cloud.hardware import offer_profile
+from llmserve_planner.cloud.offers import catalogue
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.host_check import check_plan, memory_shortfall
 from llmserve_planner.machine import Machine
-from llmserve_planner.memory import Footprint, memory_budget
+from llmserve_planner.memory import Footprint, memory_budget, memory_use
 from llmserve_planner.model_shape import ModelShape
 from llmserve_planner.plan import Plan
 from llmserve_planner.prediction import digest
@@ -49,26 +51,36 @@ def adopt_plan(
 
     # The plan's own figures know a small VM's share of its host, which this machine cannot see.
     unedited = plan.predicted.digest == digest(plan, planned)
-    kept = unedited and same_cpu and not profile and bool(seating.nodes)
-    if kept := kept and _demands(plan) == _demands(adopted):
-        adopted = with_digest(adopted, machine)
-    else:
-        unsigned = adopted.predicted.model_copy(update={"digest": None})
-        adopted = adopted.model_copy(update={"predicted": unsigned})
-    if (trace := plan.workload.trace) and not os.path.lexists(trace) and not kept:
+    as_planned = unedited and same_cpu and seating.nodes and _pace(plan) == _pace(adopted)
+    if as_planned and not profile:
+        use = memory_use(footprint, adopted.instances, adopted.front_end_processes)
+        if fitted != moved:
+            adopted = _with_predicted(adopted, memory_bytes=use.total_bytes)
+        adopted = check_plan(with_digest(adopted, machine), config, machine, None, converted)
+        return Adoption(adopted, notes)
+
+    if (trace := plan.workload.trace) and not os.path.lexists(trace):
         notes.append(f"The plan's trace, {trace}, is not here, so its mean lengths are used.")
         workload = plan.workload.model_copy(update={"trace": None})
         adopted = adopted.model_copy(update={"workload": workload})
-    adopted = check_plan(adopted, config, machine, profile, converted)
-    if not kept:
-        notes += describe_prediction(plan, adopted)
-    return Adoption(adopted, notes)
+    offer = catalogue().get(plan.machine or "")
+    if not profile and offer and same_cpu and offer.vcpus == len(machine.cpus):
+        profile = offer_profile(offer, plan.backend)
+    adopted = check_plan(_with_predicted(adopted, digest=None), config, machine, profile, converted)
+    return Adoption(adopted, [*notes, *describe_prediction(plan, adopted)])
 
 
-def _demands(plan: Plan) -> object:
-    """All that bears on its speed, without the numbering."""
-    sizes = [(len(i.cpus), len(i.memory_nodes), i.max_batch, i.kv_tokens) for i in plan.instances]
-    return sizes, plan.max_context, len(plan.front_end_cpus), plan.front_end_processes
+def _pace(plan: Plan) -> object:
+    """All that bears on its speed, without the numbering. Only a trace uses spare KV blocks."""
+    instances = [
+        (len(one.cpus), len(one.memory_nodes), one.max_batch, plan.workload.trace and one.kv_tokens)
+        for one in plan.instances
+    ]
+    return instances, len(plan.front_end_cpus), plan.front_end_processes
+
+
+def _with_predicted(plan: Plan, **figures: object) -> Plan:
+    return plan.model_copy(update={"predicted": plan.predicted.model_copy(update=figures)})
 
 
 def _place(
@@ -124,6 +136,6 @@ def _moved(plan: Plan, seating: Seating, nodes: list[list[int]]) -> Plan:
     processes = plan.front_end_processes
     own_cores = set(seating.front_end_cpus).difference(*seating.cpus)
     if len(own_cores) < len(set(plan.front_end_cpus).difference(*(i.cpus for i in plan.instances))):
-        processes = max(1, min(processes, len(own_cores)))
+        processes = max(1, min(processes, len(own_cores) - 1))  # the router takes one
     changes = {"front_end_cpus": seating.front_end_cpus, "front_end_processes": processes}
     return plan.model_copy(update={"instances": instances, **changes})

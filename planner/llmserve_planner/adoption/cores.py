@@ -21,15 +21,16 @@ class Seating:
 
 
 def planned_places(plan: Plan, planned: Machine) -> list[Placement]:
-    """A CPU that the topology does not list is the SMT sibling of one that it does."""
+    """An instance that names any SMT sibling is taken to use all the threads of its cores."""
+    assert plan.topology
+    siblings = {cpu for group in plan.topology.groups for cpu in group.siblings}
     places = []
     for index, instance in enumerate(plan.instances):
         cores = tuple(planned.core_of[cpu] for cpu in instance.cpus if cpu in planned.core_of)
-        if not cores or len(instance.cpus) % len(cores):
-            raise _unlisted(f"Instance {index}", set(instance.cpus) - planned.core_of.keys())
-        places.append(
-            Placement(cores, tuple(instance.memory_nodes), len(cores) < len(instance.cpus))
-        )
+        others = set(instance.cpus) - planned.core_of.keys()
+        if not cores or len(others) % len(cores) or others - siblings:
+            raise _unlisted(f"Instance {index}", others - siblings or others)
+        places.append(Placement(cores, tuple(instance.memory_nodes), smt=bool(others)))
     if unlisted := set(plan.front_end_cpus) - planned.core_of.keys() - _working(plan):
         raise _unlisted("The front end", unlisted)
     uses = Counter(core for place in places for core in place.cores)
@@ -43,8 +44,9 @@ def planned_places(plan: Plan, planned: Machine) -> list[Placement]:
 
 def _unlisted(who: str, cpus: set[int]) -> LlmserveError:
     return LlmserveError(
-        f"{who} names CPUs {format_ids(cpus)}, which the plan's topology does not list. Use those "
-        "that it lists; or delete the plan's `machine` line, to use this machine's own numbers."
+        f"{who} names CPUs {format_ids(cpus)}, which are not among the cores of the plan's "
+        "topology. Use the `cpus` that it lists; or delete the plan's `machine` line, to use this "
+        "machine's own numbers."
     )
 
 

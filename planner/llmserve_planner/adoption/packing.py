@@ -1,14 +1,20 @@
 """Seats teams of given sizes on a machine's cores, across as few borders as can be."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial, reduce
+from itertools import product
+from operator import add, le, mul
 from typing import NamedTuple
 
 from llmserve_planner.layouts import Span
 from llmserve_planner.machine import Core, Machine, group_by
 
-# Bin packing is hard, but a plan's teams come in two or three sizes, so this is seldom reached.
-_MOST_STEPS = 20_000
+# The exact search takes the square of this. A planner's teams come in two or three sizes, and have
+# far fewer selections; a plan that was edited into many sizes is seated greedily.
+_MOST_SELECTIONS = 2_000
 # Each cost outweighs the one before it on any number of instances that a machine holds.
 _WEIGHT = 1024
 _SLOW_CORES, _MIXED_KINDS = _WEIGHT**4, _WEIGHT**5
@@ -49,17 +55,11 @@ class _Region:
         kinds = _MIXED_KINDS if len(self.kinds) > 1 else _SLOW_CORES * (0 not in self.kinds)
         return kinds + (_WEIGHT ** int(self.span) if self.span > team.span else int(self.span))
 
-    def shape(self) -> tuple[object, ...]:
-        """Alike for regions that have the same room for what is yet to come."""
-        parts = sorted(part.shape() for part in self.parts)
-        return self.spare, self.span, min(self.kinds), max(self.kinds), *parts
-
     def with_room(self, seats: int) -> Iterator["_Region"]:
-        """One of each kind: which of two like regions a team takes makes no difference."""
         if self.spare >= seats:
             yield self
-            for first, *_ in group_by(self.parts, _Region.shape).values():
-                yield from first.with_room(seats)
+            for part in self.parts:
+                yield from part.with_room(seats)
 
 
 def pack(
@@ -70,7 +70,7 @@ def pack(
     `spread`: where it costs nothing, use every L3 and node, for their bandwidth.
     """
     order = sorted(range(len(teams)), key=lambda index: -teams[index].seats)
-    regions = _Search([teams[index] for index in order], _regions(seats, machine)).run(spread)
+    regions = _choose_regions([teams[index] for index in order], _regions(seats, machine), spread)
     free = list(seats)
     seated: list[list[Core]] = [[] for _ in teams]
     # Narrow regions first: a team that may go anywhere in a wide one takes what is left.
@@ -105,64 +105,69 @@ def _regions(seats: Sequence[Core], machine: Machine) -> _Region:
     )
 
 
-class _Search:
-    """Branch and bound, widest team first. Teams fit while no region is overbooked."""
+def _choose_regions(teams: list[Team], whole: _Region, spread: bool) -> list[_Region]:
+    """Teams fit as long as no region is overbooked. The widest come first."""
 
-    def __init__(self, teams: list[Team], whole: _Region) -> None:
-        self._teams, self._whole = teams, whole
-        alone = {t: min(r.cost(t) for r in whole.with_room(t.seats)) for t in set(teams)}
-        self._least = [sum(map(alone.__getitem__, teams[i:])) for i in range(len(teams) + 1)]
-        self._best: tuple[int, list[_Region]] | None = None
+    def cost(regions: list[_Region]) -> int:
+        return sum(region.cost(team) for team, region in zip(teams, regions, strict=True))
 
-    def run(self, spread: bool) -> list[_Region]:
-        self._greedy(spread)
-        self._greedy(spread=False)
-        self._improve()
-        assert self._best
-        return self._best[1]
+    least = sum(min(region.cost(team) for region in whole.with_room(team.seats)) for team in teams)
+    best = min((_greedy(teams, whole, one) for one in (spread, False)), key=cost)
+    counts = Counter(teams)
+    if cost(best) == least or math.prod(n + 1 for n in counts.values()) > _MOST_SELECTIONS:
+        return best
+    _, pairs = _cheapest(whole, counts)[tuple(counts.values())]
+    regions = group_by(pairs, lambda pair: pair[0])
+    return min(best, [regions[team].pop()[1] for team in teams], key=cost)
 
-    def _choices(self, team: Team, spread: bool) -> list[_Region]:
-        def rank(region: _Region) -> tuple[int, list[float]]:
-            path = list(region.with_ancestors())
-            if spread:
-                return region.cost(team), [-one.spare / len(one.seats) for one in reversed(path)]
-            return region.cost(team), [one.spare for one in path]
 
-        return sorted(self._whole.with_room(team.seats), key=rank)
+def _greedy(teams: list[Team], whole: _Region, spread: bool) -> list[_Region]:
+    def rank(team: Team, region: _Region) -> tuple[int, list[float]]:
+        path = list(region.with_ancestors())
+        if spread:
+            return region.cost(team), [-one.spare / len(one.seats) for one in reversed(path)]
+        return region.cost(team), [one.spare for one in path]
 
-    def _greedy(self, spread: bool) -> None:
-        chosen = []
-        for team in self._teams:
-            chosen.append(self._choices(team, spread)[0])
-            chosen[-1].take(team.seats)
-        pairs = list(zip(self._teams, chosen, strict=True))
-        cost = sum(region.cost(team) for team, region in pairs)
-        if self._best is None or cost < self._best[0]:
-            self._best = cost, chosen
-        for team, region in pairs:
-            region.take(-team.seats)
+    chosen = []
+    for team in teams:
+        chosen.append(min(whole.with_room(team.seats), key=partial(rank, team)))
+        chosen[-1].take(team.seats)
+    for team, region in zip(teams, chosen, strict=True):
+        region.take(-team.seats)
+    return chosen
 
-    def _improve(self) -> None:
-        reached: dict[tuple[object, ...], int] = {}  # the least cost at which each state was seen
 
-        def place(chosen: list[_Region], cost: int) -> None:
-            assert self._best
-            index = len(chosen)
-            if cost + self._least[index] >= self._best[0] or len(reached) >= _MOST_STEPS:
-                return
-            if index == len(self._teams):
-                self._best = cost, chosen
-                return
-            if reached.get(state := (index, self._whole.shape()), cost + 1) <= cost:
-                return
-            reached[state] = cost
-            team = self._teams[index]
-            for region in self._choices(team, spread=False):
-                region.take(team.seats)
-                place([*chosen, region], cost + region.cost(team))
-                region.take(-team.seats)
+# For each selection, as a count of each kind of team: its least cost, and where each then sits.
+_Table = dict[tuple[int, ...], tuple[int, tuple[tuple[Team, _Region], ...]]]
 
-        place([], 0)
+
+def _cheapest(region: _Region, counts: Counter[Team]) -> _Table:
+    """Every selection that the region can hold: those of its parts, and teams across them."""
+    most, widths = tuple(counts.values()), [team.seats for team in counts]
+    nothing: _Table = {(0,) * len(most): (0, ())}
+
+    def combined(first: _Table, second: _Table) -> _Table:
+        table: _Table = {}
+        for (one, (cost, pairs)), (other, (more, others)) in product(first.items(), second.items()):
+            both = tuple(map(add, one, other))
+            if both in table:
+                if cost + more < table[both][0]:
+                    table[both] = cost + more, pairs + others
+            elif all(map(le, both, most)) and sum(map(mul, both, widths)) <= len(region.seats):
+                table[both] = cost + more, pairs + others
+        return table
+
+    across = [
+        {
+            tuple(n * (one == team) for one in counts): (
+                n * region.cost(team),
+                ((team, region),) * n,
+            )
+            for n in range(min(count, len(region.seats) // team.seats) + 1)
+        }
+        for team, count in counts.items()
+    ]
+    return reduce(combined, [*(_cheapest(part, counts) for part in region.parts), *across], nothing)
 
 
 def _take_seats(region: _Region, count: int, free: list[Core]) -> list[Core]:

@@ -16,7 +16,12 @@ def topology_of(machine: Machine, family: str = "") -> Topology:
         cpu_model=machine.processor.name,
         cpu_family=family or (detected.title if detected else "unknown"),
         groups=[
-            CoreGroup(socket=socket, node=node, cpus=[core.cpus[0] for core in cores])
+            CoreGroup(
+                socket=socket,
+                node=node,
+                cpus=[core.cpus[0] for core in cores],
+                siblings=[cpu for core in cores for cpu in core.cpus[1:]],
+            )
             for (socket, node, *_), cores in groups.items()
         ],
     )

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 from llmserve_planner.cloud.offers import Offer, catalogue
 from llmserve_planner.cloud.user_cpus import read_family
@@ -108,7 +109,7 @@ class _Overlay:
 
     def apply(self) -> None:
         rows = self._sheet.rows
-        names_families = any("cpu_family" in row.cells for row in rows)
+        names_families = self._sheet.delimiter and any("cpu_family" in row.cells for row in rows)
         seen: dict[str, Row] = {}
         repeats, unplannable = [], []
         for row in rows:
@@ -159,6 +160,9 @@ class _Overlay:
             memory_gib = self._values.memory_gib(row)
             if base is None and (cell := row.cells.get("profile")):
                 offer = self._profiled(cell, None, name, provider)  # for what the row leaves out
+                if not offer.family:
+                    self._notes.append(f"Line {row.line}: the hardware is taken from the profile.")
+                    return offer
             offer = describe_hardware(row, name, provider, memory_gib, offer, self._notes)
             if base:
                 offer = self._changed(base, offer, row)
@@ -217,7 +221,7 @@ class _Overlay:
 
 
 def _provider(text: str) -> str:
-    words = text.casefold().split() or [OWN_PROVIDER]
+    words = re.findall(r"\w+(?:[-.]\w+)*", normalize("NFKC", text).casefold()) or [OWN_PROVIDER]
     return _PROVIDERS.get(words[0], " ".join(words))
 
 

@@ -49,7 +49,8 @@ def with_profile(offer: Offer, seen: Calibration, notes: list[str]) -> Offer:
             f"{offer.name} has {_topology(captured)} by its profile, not {_topology(offer)}."
         )
     machine = None
-    if not _SAME_MEMORY[0] <= captured.memory_gib / offer.memory_gib <= _SAME_MEMORY[1]:
+    least_gib, most_gib = (share * offer.memory_gib for share in _SAME_MEMORY)
+    if not least_gib <= captured.memory_gib <= most_gib:
         machine = _with_memory_of(offer_machine(offer), seen.machine)
         notes.append(
             f"The profile is of a machine with {format_bytes(_memory_bytes(seen.machine))}, so "

@@ -34,7 +34,7 @@ class Row:
 @dataclass(frozen=True)
 class Sheet:
     rows: list[Row]
-    delimiter: str = ","
+    delimiter: str | None = None  # of a table
 
 
 def read_sheet(text: str, suffix: str, notes: list[str]) -> Sheet:
@@ -58,24 +58,24 @@ def _read_csv(text: str, notes: list[str]) -> Sheet:
         return Sheet([])
     delimiter, (header_line, header) = _find_header(text, declared or _DELIMITERS)
     fields = find_fields(header, header_line)
-    rows, titles, totals = [], [], []
+    rows = []
+    left_out: dict[str, list[int]] = {"above the header": [], "as totals": [], "as comments": []}
     unused: dict[str, None] = {}
     for line, cells in records(text, delimiter):
-        if line == header_line or cells == header or cells[0].startswith("#"):
+        if line == header_line or cells == header or re.match("#+(?: |$)", cells[0]):
             continue
         if line < header_line:
-            titles.append(line)
+            left_out["above the header"].append(line)
+        elif cells[0].startswith("#"):  # or a name, or a spreadsheet's #N/A
+            left_out["as comments"].append(line)
         elif TOTAL.fullmatch(next(filter(None, cells))):
-            totals.append(line)
+            left_out["as totals"].append(line)
         else:
             _check_cells(cells, fields, delimiter, line)
             columns = list(zip(fields, header, cells, strict=False))
             unused |= {name: None for field, name, cell in columns if cell and not field}
             rows.append(_row(line, {f: Cell(cell, line) for f, _, cell in columns if f}))
-    if titles:
-        notes.append(f"Left out, above the header: {name_lines(titles)}.")
-    if totals:
-        notes.append(f"Left out, as totals: {name_lines(totals)}.")
+    notes += [f"Left out, {why}: {name_lines(lines)}." for why, lines in left_out.items() if lines]
     if unused:
         names = ", ".join(repr(name) if name else "one with no name" for name in unused)
         notes.append(f"Columns that are not used: {names}.")
@@ -119,7 +119,7 @@ def _check_cells(cells: list[str], fields: list[str | None], delimiter: str, lin
 def _yaml_rows(text: str) -> Iterator[Row]:
     """From nodes, which keep their lines and their text: YAML 1.1 would read 010 as eight."""
     try:
-        documents = list(yaml.compose_all(text, yaml.SafeLoader))
+        documents = list(yaml.compose_all(text.replace("\xa0", " "), yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
         remedy = "Use spaces, not tabs" if "\\t" in str(error.problem) else "Correct it"
         line = error.problem_mark.line + 1 if error.problem_mark else None

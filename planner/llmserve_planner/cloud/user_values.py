@@ -23,7 +23,7 @@ class Values:
     """Reads the cells of one sheet, whose other numbers may settle what 1,234 means."""
 
     def __init__(self, sheet: Sheet) -> None:
-        self._delimiter = sheet.delimiter
+        self._delimiter = sheet.delimiter or ","
         self._numbers = [
             Cell(number[0], cell.line)
             for row in sheet.rows

@@ -70,7 +70,8 @@ def _layout(plan: Plan) -> Table:
     for members in group_by(range(len(rows)), lambda i: rows[i] if grouped else i).values():
         cpus = format_ids(cpu for index in members for cpu in plan.instances[index].cpus)
         table.add_row(format_ids(members), cpus, *map(str, rows[members[0]]))
-    table.add_row("front end", format_ids(plan.front_end_cpus) or "shared")
+    processes = f", {plan.front_end_processes} processes" * (plan.front_end_processes > 1)
+    table.add_row(f"front end{processes}", format_ids(plan.front_end_cpus) or "shared")
     return table
 
 
