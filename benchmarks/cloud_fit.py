@@ -119,7 +119,7 @@ def fit(runs: Sequence[Run], steps: int = _STEPS) -> dict[str, Constants]:
         }
 
     def log_speeds(logs: Floats) -> Floats:
-        return np.log(np.array(predict(alike, constants(logs))))
+        return np.asarray(np.log(predict(alike, constants(logs))))
 
     weights = np.zeros(len(factors))
     for _ in range(steps):

@@ -3,11 +3,11 @@
 #
 # Sizes and bandwidths are from Spare Cores' runs on the largest sizes
 # (github.com/SpareCores/sc-inspector-data at 804d3c7), and this table is under their licence,
-# CC BY-SA 4.0 (creativecommons.org/licenses/by-sa/4.0). Clocks are nominal, and not measured.
+# CC BY-SA 4.0 (creativecommons.org/licenses/by-sa/4.0). Clocks are assumed.
 #
 #   cores, nodes   of one socket, as far as they are for rent
 #   socket_gb_s    what a whole socket reads. Absent: the family's figure
-#   ghz            a busy core's clock while most of the socket is idle. Absent: the family's
+#   ghz            a busy core's clock when alone. Absent: the family's
 format: 1
 
 # How hard the other tenants' cores read memory, as a share of how hard ours do. Chosen to

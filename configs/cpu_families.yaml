@@ -3,7 +3,8 @@
 # Measured figures are rounded from Spare Cores' lmbench runs on cloud machines
 # (github.com/SpareCores/sc-inspector-data at 804d3c7), and this table is under their licence,
 # CC BY-SA 4.0 (creativecommons.org/licenses/by-sa/4.0). Bandwidths marked "assumed" are not
-# measured. Clocks and multiply-adds are nominal: they follow from the cores' design.
+# measured. Multiply-adds follow from the cores' design. Clocks are assumed: about the boost and
+# base clocks of the parts that clouds use.
 #
 #   name, title        the core, and the product
 #   signature, models  what /proc/cpuinfo says: maker and family, then model or part numbers

@@ -54,6 +54,11 @@ models:
     config: {model_type: llama, num_hidden_layers: 28, hidden_size: 3072, intermediate_size: 8192,
              num_attention_heads: 24, num_key_value_heads: 8, head_dim: 128, vocab_size: 128256,
              max_position_embeddings: 131072, tie_word_embeddings: true}
+  Llama-3.3-70B:
+    repository: meta-llama/Llama-3.3-70B-Instruct
+    config: {model_type: llama, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 28672,
+             num_attention_heads: 64, num_key_value_heads: 8, vocab_size: 128256,
+             max_position_embeddings: 131072, tie_word_embeddings: false}
   Mistral-7B-v0.3:
     repository: mistralai/Mistral-7B-Instruct-v0.3
     config: {model_type: mistral, num_hidden_layers: 32, hidden_size: 4096,
@@ -64,6 +69,16 @@ models:
     config: {model_type: qwen2, num_hidden_layers: 28, hidden_size: 3584, intermediate_size: 18944,
              num_attention_heads: 28, num_key_value_heads: 4, vocab_size: 152064,
              max_position_embeddings: 32768, tie_word_embeddings: false}
+  Qwen2.5-14B:
+    repository: Qwen/Qwen2.5-14B-Instruct
+    config: {model_type: qwen2, num_hidden_layers: 48, hidden_size: 5120, intermediate_size: 13824,
+             num_attention_heads: 40, num_key_value_heads: 8, vocab_size: 152064,
+             max_position_embeddings: 32768, tie_word_embeddings: false}
+  Qwen2.5-32B:
+    repository: Qwen/Qwen2.5-32B-Instruct
+    config: {model_type: qwen2, num_hidden_layers: 64, hidden_size: 5120, intermediate_size: 27648,
+             num_attention_heads: 40, num_key_value_heads: 8, vocab_size: 152064,
+             max_position_embeddings: 32768, tie_word_embeddings: false}
   Qwen3-30B-A3B:
     repository: Qwen/Qwen3-30B-A3B
     config: {model_type: qwen3_moe, num_hidden_layers: 48, hidden_size: 2048,
@@ -71,6 +86,11 @@ models:
              head_dim: 128, vocab_size: 151936, max_position_embeddings: 40960,
              tie_word_embeddings: false, num_experts: 128, num_experts_per_tok: 8,
              moe_intermediate_size: 768}
+  Qwen3-32B:
+    repository: Qwen/Qwen3-32B
+    config: {model_type: qwen3, num_hidden_layers: 64, hidden_size: 5120, intermediate_size: 25600,
+             num_attention_heads: 64, num_key_value_heads: 8, head_dim: 128, vocab_size: 151936,
+             max_position_embeddings: 40960, tie_word_embeddings: false}
   Qwen3-8B:
     repository: Qwen/Qwen3-8B
     config: {model_type: qwen3, num_hidden_layers: 36, hidden_size: 4096, intermediate_size: 12288,

@@ -41,7 +41,7 @@ def share_machine(
     per_core_gb_s = {path: hardware.read_share * capacities[path] / load[path] for path in load}
     users = Counter(core.cpus for place in placements for core in place.cores)  # SMT siblings
     busy = Counter(machine.core_of[cpus[0]].socket for cpus in users)
-    clocks = {socket: _clock_share(cores, hardware) for socket, cores in busy.items()}
+    clock = _clock_share(max(busy.values()), hardware)  # one for all keeps like instances alike
 
     shares = []
     for place, paths in zip(placements, traffic, strict=True):
@@ -57,8 +57,8 @@ def share_machine(
                 caps[kind] = min(caps.get(kind, math.inf), width * per_core_gb_s[path])
         cores_gb_s = width * min(hardware.core_gb_s, profile.backend.max_core_gb_s)
         limit = min(caps, key=caps.__getitem__)
-        speed = sum(
-            clocks[core.socket] * (hardware.slow_core_share if core.kind else 1) / users[core.cpus]
+        speed = clock * sum(
+            (hardware.slow_core_share if core.kind else 1) / users[core.cpus]
             for core in place.cores
         )
         shares.append(

@@ -26,6 +26,7 @@ LLAMA = find_model("llama-3.1-8b").config
         ("Mistral-7B-v0.3", 7.25e9, 5e6),
         ("Qwen2.5-7B", 7.62e9, 5e6),
         ("Qwen3-8B", 8.2e9, 5e7),
+        ("Qwen3-32B", 32.762e9, 5e5),
         ("Qwen3-30B-A3B", 30.53e9, 5e6),
     ],
 )

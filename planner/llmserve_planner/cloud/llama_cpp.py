@@ -76,7 +76,7 @@ class Process:
         place = Placement(cores, tuple(dict.fromkeys(map(machine.home_node, cores))))
         parameter_bytes = self.weight_bytes / self.shape.parameters
         profile = _profile(self.offer, constants)
-        footprint = _GgufFootprint(self.shape, profile, "int4", "bf16", parameter_bytes)
+        footprint = _GgufFootprint(self.shape, profile, "int4", "int16", parameter_bytes)
         return CostModel(machine, footprint).first_cost([place])
 
 
