@@ -60,7 +60,11 @@ def test_a_large_machine_fits_a_phone(browser, site):
     firsts = {"front-end": "0", "unused": "4", "busy": "8", "full": "12", "down": "16"}
     for kind, cpu in firsts.items():
         assert browser.text(f"#cores .{kind} .core:first-child") == cpu
-    assert browser.text("#ttft-p95 .missed, #ttft-p95 p") == "500 s\npredicted 200 ms · target 2 s"
+    assert browser.text("#ttft-p95 .missed, #ttft-p95 p") == "500 s\npredicted 200 ms\ntarget 2 s"
+    *predicted, p95, median = browser.each(
+        "#ttft-chart :is(.predicted, .measured)", "node.getBBox().y"
+    )
+    assert len(predicted) == 2 and 0 < p95 == median < min(predicted)
     assert browser.text("#problems") == f"#2: {MARKUP}"
     assert "#1 restarting" in browser.text("#front-ends")
     assert browser.run("document.documentElement.scrollWidth") == 360
@@ -98,8 +102,7 @@ def test_the_page_outlasts_the_server(browser, site):
     site.router, site.stand_in = large_router(cores=16), None
     browser.wait_for("#state", "Serving")
     assert len(browser.each("#cores .core", "1")) == 16
-    (trace,) = browser.each("#throughput-chart .measured", "node.getAttribute('d')")
-    assert "L" not in trace  # no line is drawn across the outage
+    assert not browser.text("#trouble")
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from tests.monitoring.routers import NAME, large_router, report, submit
 def status(monkeypatch, capsys):
     """Runs the command, and gives what it printed and the message that it failed with."""
     monkeypatch.setenv("LLMSERVE_API_KEY", KEY)
-    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("COLUMNS", "50")
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["llmserve", "status", *map(str, arguments)])

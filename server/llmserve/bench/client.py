@@ -90,6 +90,8 @@ def explained(
         remedy = "To trust a private authority, name its certificate in SSL_CERT_FILE."
     elif error.status and error.status < 400:
         remedy = "Redirects are not followed: give the final URL, which may start with https."
+    elif "closed the connection" in str(error):
+        remedy = "Check the URL: a server that uses TLS needs https."
     elif isinstance(error, NoAnswer):
         remedy = "Check the URL, or start a server with `llmserve up`."
     else:

@@ -19,6 +19,7 @@ from llmserve_planner.errors import LlmserveError
 from llmserve_planner.units import format_count, format_ids, format_seconds
 
 _TIMEOUT_S = 10.0
+_TABLE_COLUMNS = 80  # in fewer, rich would cut the figures short
 
 
 def status(
@@ -46,6 +47,7 @@ def status(
         print(json.dumps(figures))
     else:
         console = plain_console()
+        console.width = max(console.width, _TABLE_COLUMNS)
         for part in parts:
             console.print(part, soft_wrap=isinstance(part, str))
     if not any(instance["state"] == "ready" for instance in figures["instances"]):

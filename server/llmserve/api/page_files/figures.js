@@ -45,10 +45,8 @@ function showTiles({ measured, predicted, plan }) {
     const [figure, caption] = byId(id).querySelectorAll("b, p");
     setText(figure, format(measured[name]));
     figure.classList.toggle("missed", Boolean(target) && measured[name] > target);
-    setText(caption, joinParts(
-      predicted[name] ? `predicted ${format(predicted[name])}` : "no prediction",
-      target && `target ${format(target)}`,
-    ));
+    const prediction = predicted[name] ? `predicted ${format(predicted[name])}` : "no prediction";
+    setText(caption, target ? `${prediction}\ntarget ${format(target)}` : prediction);
   }
   tile("ttft", "ttft_s", formatSeconds);
   tile("ttft-p95", "ttft_p95_s", formatSeconds, plan.targets.ttft_s);
@@ -98,6 +96,6 @@ function showInstances(instances) {
 }
 
 function showFrontEnds(frontEnds) {
-  const describe = ({ index, state, running }) => `#${index} ${state === "ready" ? `${running} running` : state}`;
+  const describe = ({ index, state, running }) => `#${index} ${state} (${running} running)`;
   setText(byId("front-ends"), frontEnds.length ? `Front ends: ${frontEnds.map(describe).join(", ")}` : "");
 }
