@@ -80,6 +80,7 @@ def test_the_planned_clients_are_never_refused_though_late_and_even_after_a_rush
     refused = world.arrivals(10, 50, lambda: (192, 16)).refused
     assert refused
     world.streams.clear()
+    world.now_s += 4
     assert world.clients(8, 4, lambda: (192, 16)).refused == refused
     assert world.ttft_p95_s() > 2 * TARGET_S
 

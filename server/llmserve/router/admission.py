@@ -11,15 +11,16 @@ from llmserve_planner.plan import Plan
 _MOST_SHARE, _LEAST_SHARE = 0.6, 0.25
 _AFTER_LATE, _AFTER_PUNCTUAL = 0.8, 1.005
 
-_STRICT_S = 30.0  # after a refusal
+# The next two are times, counted in arrivals at the planned rate.
+_STRICT_ARRIVALS, _LEAST_STRICT_S = 10, 30.0  # after a refusal
+_CALM_ARRIVALS = 2  # of silence, which ends that sooner: even an overload leaves it idle at times
 _FEW_REQUESTS = 4  # never an overload, however long their prompts
 # Clients start at once if they take so long, or else come at so many times the planned rate.
 _AT_ONCE_S, _AT_ONCE_RATES = 0.5, 10
 # Arrivals fill a bucket that leaks at this many times the planned rate. At that rate it overflows
 # for one in 3,000 of them; at five times it, after ten.
 _LEAK, _BUCKET = 2.5, 5
-# The tail of random arrivals reaches so many times the target, or the p99 at a planned rate.
-_TAIL_TARGETS, _TAIL_P99S = 1.5, 2
+_TAIL = 2  # random arrivals wait up to so many times the target, or their predicted p99
 
 
 class Admission:
@@ -34,7 +35,7 @@ class Admission:
         slots = sum(instance.max_batch for instance in plan.instances)
         self._target_s, self._share = target_s, _MOST_SHARE
         p99_s = predicted.ttft_p99_s if workload.rate_per_s else 0
-        self._tail_s = max(_TAIL_TARGETS * target_s, _TAIL_P99S * p99_s)
+        self._tail_s = _TAIL * max(target_s, p99_s)
         self._clients = max(slots, predicted.max_clients, _FEW_REQUESTS)
         self._few = min(slots, _FEW_REQUESTS)
         self._rate_per_s = (
@@ -43,6 +44,7 @@ class Admission:
             or predicted.output_tokens_per_s / workload.output_tokens
             or 1.0  # a plan written by hand may predict nothing
         )
+        self._strict_s = max(_STRICT_ARRIVALS / self._rate_per_s, _LEAST_STRICT_S)
         self._strict_until_s = self._last_arrival_s = self._rush_until_s = -math.inf
         self._bucket = 0.0
         self._seats = 0  # the most requests that have been here together since it was last idle
@@ -53,16 +55,17 @@ class Admission:
 
     def admits(self, ttft_s: float, waits: bool, requests: int, now_s: float) -> bool:
         """`waits`: behind another request. `requests`: how many the whole server has already."""
-        if requests:
-            leaked = (now_s - self._last_arrival_s) * _LEAK * self._rate_per_s
-            self._bucket = min(max(0.0, self._bucket - leaked) + 1, 2 * _BUCKET)
-        else:
-            self._strict_until_s, self._bucket, self._seats = -math.inf, 0.0, self._few
+        planned_arrivals = (now_s - self._last_arrival_s) * self._rate_per_s
         self._last_arrival_s = now_s
+        self._bucket = min(max(0.0, self._bucket - _LEAK * planned_arrivals) + 1, 2 * _BUCKET)
+        if not requests:
+            self._seats = self._few
+            if planned_arrivals >= _CALM_ARRIVALS:
+                self._strict_until_s, self._bucket = -math.inf, 1.0
         if not waits:  # a prompt that is slow by its own length would gain nothing by coming again
             self._rush_until_s = now_s + _AT_ONCE_S
         elif ttft_s > self.limit_s and not self._may_be_planned(ttft_s, requests, now_s):
-            self._strict_until_s, self._seats = now_s + _STRICT_S, self._few
+            self._strict_until_s, self._seats = now_s + self._strict_s, self._few
             return False
         self._rush_until_s += 1 / (_AT_ONCE_RATES * self._rate_per_s)
         self._seats = max(self._seats, requests + 1)

@@ -198,9 +198,9 @@ class Router:
             )
         route, admission = self._route(request, with_room), self._admission
         ttft_s, now_s = first_token_delay_s(route.candidate), time.monotonic()
-        if admission and not admission.admits(
-            ttft_s, route.candidate.waits, len(self._homes), now_s
-        ):
+        # With no request here, what seems queued has been aborted since the last report.
+        waits = route.candidate.waits and route.candidate.requests > 0
+        if admission and not admission.admits(ttft_s, waits, len(self._homes), now_s):
             raise Overloaded(
                 f"The server is too busy: the first token would take about {ttft_s:.1f} s, which "
                 f"risks its target of {self._plan.targets.ttft_s:g} s. Try again later, or start "
