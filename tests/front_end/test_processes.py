@@ -3,12 +3,16 @@
 import contextlib
 import json
 import signal
+import socket
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import httpx
 import psutil
 import pytest
 
+from llmserve.front_end.pool import LATE_PINGS, _hand_over
 from llmserve.launcher.threads import thread_masks
 from tests.runtime import harness
 from tests.runtime.harness import CPUS, Server, is_gone, make_plan, metric_sum, wait_until
@@ -71,7 +75,7 @@ def test_they_share_the_requests_and_each_reports_the_sum(http):
         assert status["requests"] == 8
 
 
-def test_a_frozen_one_is_passed_over_and_replaced_and_its_requests_are_aborted(server, http):
+def test_a_frozen_one_is_replaced_and_its_requests_are_aborted(server, http):
     body = BODY | {"max_tokens": 1000, "stream": True}
     instance = psutil.Process(http.get("/status").json()["instances"][0]["pid"])
     with suspended(instance), http.stream("POST", "/v1/completions", json=body) as doomed:
@@ -80,7 +84,7 @@ def test_a_frozen_one_is_passed_over_and_replaced_and_its_requests_are_aborted(s
         process.suspend()
         with pytest.raises(httpx.TransportError):
             doomed.read()
-    assert is_gone(process) or process.wait(10) is None
+    wait_until(lambda: is_gone(process))
     assert [http.post("/v1/completions", json=BODY).status_code for _ in range(2)] == [200, 200]
     status = http.get("/status").json()
     assert not (status["running"] or status["waiting"] or status["instances"][0]["kv_usage"])
@@ -98,11 +102,10 @@ def test_a_frozen_one_is_passed_over_and_replaced_and_its_requests_are_aborted(s
 def test_sigterm_to_every_one_drains_them(server, http):
     instance = psutil.Process(http.get("/status").json()["instances"][0]["pid"])
     children = [psutil.Process(each["pid"]) for each in front_ends(http)]
-    server.status()  # leaves an idle connection
     with ThreadPoolExecutor() as pool:
         with suspended(instance):
             replies = [pool.submit(http.post, "/v1/completions", json=BODY) for _ in range(2)]
-            wait_until(lambda: server.status()["waiting"] == 2)
+            wait_until(lambda: server.status()["waiting"] == 2)  # leaves a connection idle
             for process in (server.process, *children):
                 process.send_signal(signal.SIGTERM)
             wait_until(lambda: all(c.status != "LISTEN" for c in server.process.net_connections()))
@@ -112,3 +115,39 @@ def test_sigterm_to_every_one_drains_them(server, http):
     assert server.process.wait(15) == 0  # sooner than the drain's limit
     assert all(map(is_gone, [instance, *children]))
     assert "Traceback" not in server.log
+
+
+def test_sigkill_leaves_no_process_with_a_grammar_in_use(tmp_path, tiny_dir):
+    schema = {"name": "long", "schema": {"type": "string", "minLength": 9000}}
+    body = {
+        "model": "served",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "response_format": {"type": "json_schema", "json_schema": schema},
+        "stream": True,
+    }
+    with Server(tmp_path, make_plan(tiny_dir, front_end_processes=2)) as server:
+        with server.ready().http.stream(
+            "POST", "/v1/chat/completions", json=body, timeout=60
+        ) as reply:
+            lines = reply.iter_lines()
+            next(line for line in lines if line.startswith("data"))
+            family = server.process.children(recursive=True)
+            assert len(family) >= 5  # an instance, two front ends, and two grammar processes
+            for child in server.process.children():
+                child.suspend()
+            server.process.kill()
+        wait_until(lambda: all(map(is_gone, family)), timeout_s=10)
+
+
+def test_connections_go_in_turn_past_the_dead_and_the_late():
+    def takers(*states):
+        turns = deque(Mock(process=Mock(serving=up, missed_pings=missed)) for up, missed in states)
+        slots = list(turns)
+        with socket.socket() as connection:
+            for _ in range(6):
+                _hand_over(connection, turns)
+        return [slot.process.take.call_count for slot in slots]
+
+    prompt, late, dead = (True, 1), (True, LATE_PINGS + 1), (False, 0)
+    assert takers(prompt, late, prompt, dead) == [3, 0, 3, 0]
+    assert takers(late, dead, late) == [3, 0, 3]
