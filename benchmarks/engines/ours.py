@@ -46,4 +46,5 @@ class Llmserve(Engine):
         )
 
     def launch(self, row: Row) -> Launch:
-        return Launch([self._program, "up", self._plan_file, "--served-model-name", SERVED_NAME])
+        flags = ("--served-model-name", SERVED_NAME, "--no-admission")  # the peers queue, too
+        return Launch([self._program, "up", self._plan_file, *flags])

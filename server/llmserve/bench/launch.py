@@ -15,19 +15,25 @@ from llmserve_planner.plan import Plan
 from llmserve_planner.plan_file import write_plan
 
 _LLMSERVE = (sys.executable, "-P", "-c", "from llmserve.cli.main import main; main()")
-# Loopback whatever LLMSERVE_HOST says. No refusals, so that layouts are compared under one load.
-_UP_FLAGS = ("--host", "127.0.0.1", "--no-admission")
 _TIMEOUT_S = 3600.0  # a first start may download and convert the model
 
 
+def start(plan: Plan, folder: Path, *flags: str) -> ServerProcess:
+    """On loopback, whatever LLMSERVE_HOST says. The plan and up.log go into `folder`."""
+    write_plan(plan, folder / "plan.yaml")
+    command = [*_LLMSERVE, "up", folder / "plan.yaml", "--host", "127.0.0.1", *flags]
+    return ServerProcess(command, {}, folder / "up.log", "", _TIMEOUT_S)
+
+
 @contextmanager
-def serving(plan: Plan, temperature: float = 1.0) -> Iterator[Target]:
-    """A server that cannot start leaves its log behind, and the error names it."""
+def serving(plan: Plan, temperature: float = 1.0, admission: bool = False) -> Iterator[Target]:
+    """Without admission, layouts are compared under one load.
+
+    A server that cannot start leaves its log behind, and the error names it.
+    """
     folder, keep_log = Path(tempfile.mkdtemp(prefix="llmserve-")), False
     try:
-        write_plan(plan, folder / "plan.yaml")
-        command = [*_LLMSERVE, "up", folder / "plan.yaml", *_UP_FLAGS]
-        with closing(ServerProcess(command, {}, folder / "up.log", "", _TIMEOUT_S)) as server:
+        with closing(start(plan, folder, *([] if admission else ["--no-admission"]))) as server:
             server.wait_until_ready()
             yield uvloop.run(find_target(server.endpoint, temperature))
     except CannotRun:

@@ -1,0 +1,1 @@
+"""Mixed load with random faults, against a real server."""
