@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from llmserve_planner.user_files.cells import BadFile
 
-_PRICE = "(?:ondemand)?(?:usd|dollars?|(?:usd)?(?:price|cost)(?:in)?(?:usd)?)"
+_PRICE = "(?:ondemand)?(?:usd|dollars?|(?:usd)?(?:price|cost|rate)(?:in)?(?:usd)?)"
+_HOURLY = "(?:(?:per)?(?:hour|hr|h)|hourly)"
 _SOCKET = "(?:per)?(?:socket|cpu)"
 _NUMBER = "(?:n|num|no|number)?(?:of)?"
 _CHANNELS = "(?:memory|mem|ram|dram)?channels"
@@ -16,7 +17,7 @@ _MEMORY = "(?:total)?(?:memory|mem|ram)(?:size)?"
 _PATTERNS = {
     "name": "name|(?:machine|instance|vm|server)(?:name|type|size)?|type|size|sku|apiname",
     "provider": "(?:cloud)?provider|cloud",
-    "usd_per_hour": f"{_PRICE}(?:(?:per)?(?:hour|hr|h)|hourly)?(?:in)?(?:usd)?|hourly{_PRICE}?",
+    "usd_per_hour": f"{_PRICE}{_HOURLY}?(?:in)?(?:usd)?|(?:ondemand)?hourly{_PRICE}?",
     "usd_per_month": f"{_PRICE}(?:(?:per)?(?:month|mo)|monthly)(?:in)?(?:usd)?|monthly{_PRICE}?",
     "currency": "currency",
     "region": "region|location",

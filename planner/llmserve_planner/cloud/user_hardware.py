@@ -36,13 +36,13 @@ def describe_hardware(
     kin = base if base and base.family == family.title else None
     model = row.cells["cpu_model"].text if "cpu_model" in row.cells else kin and kin.cpu_model
     host = _host(row, provider, family, model or "", kin)
-    sockets = reader.count("sockets")
-    cores, threads = reader.cores(name, family, sockets or (base.sockets if base else 1), base)
+    sockets, known_sockets = reader.count("sockets"), base.sockets if base else 1
+    if "cores_per_socket" in row.cells:
+        sockets = sockets or known_sockets
+    cores, threads = reader.cores(name, family, sockets or known_sockets, base)
     if kin and (kin.cores, kin.sockets) != (cores, sockets or kin.sockets):
         kin = None  # its nodes and L3s were those of another size
-    usual_sockets = math.ceil(cores / host.cores) if host else 1
-    per_socket = "cores_per_socket" in row.cells
-    sockets = sockets or (kin.sockets if kin else 1 if per_socket else usual_sockets)
+    sockets = sockets or (kin.sockets if kin else math.ceil(cores / host.cores) if host else 1)
     if cores % sockets:
         raise reader.error(f"{cores} cores cannot be shared evenly among {sockets} sockets.")
     if not _GIB_A_CORE[0] <= memory_gib / cores <= _GIB_A_CORE[1]:
