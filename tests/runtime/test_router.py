@@ -220,7 +220,7 @@ def test_a_conversation_follows_its_cache_reply_included_unless_that_is_slower()
 )
 def test_the_queue_is_bounded(prompt_tokens, admitted):
     router, (worker,) = scripted(1)
-    streams = [submit(router, [1] * prompt_tokens, 1) for _ in range(admitted)]
+    streams = [submit(router, [index] * prompt_tokens, 1) for index in range(admitted)]
     with pytest.raises(Overloaded) as refusal:
         submit(router, [1])
     assert refusal.value.retry_after_s >= 1

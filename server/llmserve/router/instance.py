@@ -11,7 +11,7 @@ from llmserve.instance.wire import Abort, Command, Report
 from llmserve.router.prefixes import SeenBlocks
 from llmserve.router.stream import Stream
 from llmserve_planner.plan import InstancePlan
-from llmserve_planner.route_policy import must_leave, prompt_share, steps_until_room
+from llmserve_planner.route_policy import must_leave, steps_until_room
 
 State = Literal["starting", "ready", "restarting", "stopped"]
 
@@ -77,10 +77,6 @@ class Instance:
     @property
     def queued_tokens(self) -> int:
         return self.load.prefill_tokens + sum(self._unread_tokens)
-
-    @property
-    def prompt_share(self) -> float:
-        return prompt_share(len(self.streams), self.plan.max_batch, self.plan.step_tokens)
 
     def steps_until_room(self, prefill_tokens: int, stop_chance: float) -> float:
         plan = self.plan

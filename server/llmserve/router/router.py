@@ -6,33 +6,27 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from llmserve.instance.backend import Capabilities
 from llmserve.instance.messages import Output, Request
 from llmserve.instance.wire import Command, Report
 from llmserve.router.admission import Admission
+from llmserve.router.choice import Route, choose_route, reusable_hashes
 from llmserve.router.errors import Overloaded, Unavailable
 from llmserve.router.instance import Instance
 from llmserve.router.metrics import Meter, Metrics
 from llmserve.router.pace import Pace
-from llmserve.router.prefixes import block_hashes
 from llmserve.router.recording import Outcome, Recording
 from llmserve.router.status import describe
 from llmserve.router.stream import Stream
 from llmserve.router.suspects import Suspects
 from llmserve_planner.plan import Plan
-from llmserve_planner.route_policy import Candidate, choose_instance, first_token_delay_s
+from llmserve_planner.route_policy import first_token_delay_s
 
 RESTART_WAIT_S = 120.0  # beyond the time of the first start
 _OUTCOMES: dict[str, Outcome] = {"abort": "aborted", "error": "failed"}
-_LONGEST_RETRY_S = 60.0  # OpenAI's SDKs ignore a longer Retry-After
-
-
-class _Route(NamedTuple):
-    instance: Instance
-    candidate: Candidate
-    hashes: list[int]  # of the prompt's blocks
+_LONGEST_RETRY_S = 60.0  # beyond this, the prediction is a guess
 
 
 class Router:
@@ -188,7 +182,7 @@ class Router:
     def _ready(self) -> list[Instance]:
         return [instance for instance in self.instances if instance.state == "ready"]
 
-    def _admit(self, request: Request) -> _Route:
+    def _admit(self, request: Request) -> Route:
         if not (ready := self._ready()):
             raise Unavailable("No instance is ready. Try again shortly; see /status for why.")
         if not (with_room := [instance for instance in ready if not instance.full]):
@@ -209,28 +203,10 @@ class Router:
             )
         return route
 
-    def _route(self, request: Request, instances: list[Instance]) -> _Route:
-        hashes = self._hashes(request.prompt)
-        reusable = [] if request.prompt_logprobs else hashes  # scoring computes every position
-        candidates = [self._candidate(instance, request, reusable) for instance in instances]
-        choice = choose_instance(candidates)
-        return _Route(instances[choice], candidates[choice], hashes)
+    def _route(self, request: Request, instances: list[Instance]) -> Route:
+        return choose_route(request, instances, self._pace, self.capabilities.prefix_block_tokens)
 
-    def _candidate(self, instance: Instance, request: Request, hashes: list[int]) -> Candidate:
-        cached_tokens = instance.seen.count_leading(hashes) * self.capabilities.prefix_block_tokens
-        prefill_tokens = len(request.prompt) - cached_tokens
-        return Candidate(
-            prefill_tokens=prefill_tokens,
-            queued_tokens=instance.queued_tokens,
-            requests=len(instance.streams),
-            prompt_share=instance.prompt_share,
-            steps_until_room=instance.steps_until_room(prefill_tokens, self._pace.stop_chance),
-            prefill_tokens_per_s=self._pace.prefill_tokens_per_s(len(instance.plan.cpus)),
-            step_s=self._pace.step_s,
-            last_chosen=instance.last_chosen,
-        )
-
-    def _dispatch(self, stream: Stream, route: _Route) -> None:
+    def _dispatch(self, stream: Stream, route: Route) -> None:
         instance, candidate, hashes = route
         # The TTFT of one that has moved says nothing of speeds.
         stream.expected = None if stream in self._homes else candidate
@@ -263,12 +239,6 @@ class Router:
         if self._admission:
             self._admission.observe(first_token_delay_s(expected), ttft_s)
 
-    def _hashes(self, tokens: list[int]) -> list[int]:
-        block_tokens = self.capabilities.prefix_block_tokens
-        if not block_tokens or (len(self.instances) == 1 and not self._admission):
-            return []
-        return block_hashes(tokens[:-1], block_tokens)  # a last token's KV is never reused
-
     def _on_close(self, stream: Stream, finished: bool) -> None:
         if stream not in self._parked:
             self._homes[stream].abort(stream.request.id)
@@ -292,4 +262,5 @@ class Router:
                 len(stream.generated),
                 reason != "length",
             )
-            instance.seen.add(self._hashes(stream.request.prompt + stream.generated))
+            tokens = stream.request.prompt + stream.generated
+            instance.seen.add(reusable_hashes(tokens, self.capabilities.prefix_block_tokens))
