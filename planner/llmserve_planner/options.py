@@ -1,5 +1,6 @@
 """The layouts that fit in memory, and the batch and step sizes that each can be given."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from llmserve_planner.front_end_choice import choose_processes
 from llmserve_planner.layouts import Layout, enumerate_layouts
 from llmserve_planner.plan import InstancePlan
 from llmserve_planner.sizing import Sizing
+from llmserve_planner.traffic import Traffic
 
 BATCHES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48, 64, 80, 96, 128)
 # In order of preference. Longer steps stall the streams; shorter ones pay fixed costs more often.
@@ -24,6 +26,23 @@ def _step_sizes(batch: int) -> list[int]:
     return [size for size in _STEP_TOKENS if size >= 2 * batch] or [2 * batch]
 
 
+def _batches(sizing: Sizing) -> Sequence[int]:
+    return [sizing.request.batch] if sizing.request.batch else BATCHES
+
+
+def _largest_batches(sizing: Sizing, room_bytes: int) -> dict[int, int]:
+    batches = _batches(sizing)
+
+    def count_fitting(step: int) -> int:
+        def too_large(batch: int) -> bool:
+            return 2 * batch > step or not sizing.holds(room_bytes, batch, step)
+
+        return bisect_left(batches, True, key=too_large)
+
+    counts = {step: count_fitting(step) for step in _step_sizes(batches[0])}
+    return {step: batches[count - 1] for step, count in counts.items() if count}
+
+
 @dataclass(frozen=True, eq=False)
 class Role:
     """Instances with the same speed and room."""
@@ -31,37 +50,17 @@ class Role:
     seat: Seat
     room_bytes: int
     sizing: Sizing
+    largest_batches: dict[int, int]  # for each step size that fits, in order of preference
 
     def step_sizes(self, batch: int) -> list[int]:
         holds = self.sizing.holds
         return [size for size in _step_sizes(batch) if holds(self.room_bytes, batch, size)]
 
-    @property
-    def batches(self) -> Sequence[int]:
-        """Those that are wanted, whether they fit or not."""
-        return [self.sizing.request.batch] if self.sizing.request.batch else BATCHES
-
-    @cached_property
-    def largest_batches(self) -> dict[int, int]:
-        """For each step size that fits."""
-        largest: dict[int, int] = {}
-        for batch in reversed(self.batches):
-            if not largest.keys() >= set(_step_sizes(batch)):
-                largest = dict.fromkeys(self.step_sizes(batch), batch) | largest
-        return largest
-
-    @property
-    def steps(self) -> list[int]:
-        """The step sizes that fit, in order of preference."""
-        return [size for size in _STEP_TOKENS if size in self.largest_batches] or [
-            *self.largest_batches
-        ]
-
     @cached_property
     def estimates(self) -> dict[int, Estimate]:
         """For each batch size that fits, smallest first."""
         sizing, estimates = self.sizing, {}
-        for batch in self.batches:
+        for batch in _batches(sizing):
             if sizes := self.step_sizes(batch):
                 unit = self.seat.sized(batch, sizes[0], sizing.least_kv_tokens(batch))
                 estimates[batch] = estimate(unit, sizing.traffic)
@@ -152,30 +151,59 @@ def _keeping(role: Role, tpot_s: float, batch: int) -> int:
     return max(keeping, default=min(role.estimates))
 
 
+class Seating:
+    """Layouts and their seats, kept for machines that differ only in how much memory they have."""
+
+    def __init__(self, costs: CostModel) -> None:
+        self.costs = costs
+        self._layouts: dict[int, list[Layout]] = {}
+        self._seats: dict[Layout, tuple[list[Seat], list[int]]] = {}
+
+    def layouts(self, sizing: Sizing, processes: int) -> list[Layout]:
+        if processes not in self._layouts:
+            asked = sizing.request.instances, sizing.request.cores_per_instance
+            found = enumerate_layouts(self.costs.machine, sizing.budget, *asked, processes)
+            self._layouts[processes] = found
+        return self._layouts[processes]
+
+    def context_may_matter(self, useful: Sizing, least: Sizing) -> bool:
+        """Whether the layouts seen so far could fit otherwise with the lesser context."""
+        batches, pool = _batches(useful), useful.least_kv_tokens(1)
+        unaffected = next((b for b in batches if least.least_kv_tokens(b) >= pool), batches[-1])
+        low = least.least_bytes(batches[0], min(_step_sizes(batches[0])))
+        high = useful.least_bytes(unaffected, max(_step_sizes(unaffected)))
+        layouts = (layout for own in self._layouts.values() for layout in own)
+        return any(low <= room < high for layout in layouts for room in set(useful.rooms(layout)))
+
+    def seats(self, layout: Layout, traffic: Traffic) -> tuple[list[Seat], list[int]]:
+        """The distinct ones, and which of them each instance has."""
+        if (known := self._seats.get(layout)) is None:
+            crew, kinds = Crew(layout.front_end_processes), dict[Seat, int]()
+            seats = seat_instances(self.costs, layout.placements, traffic, crew)
+            indices = [kinds.setdefault(seat, len(kinds)) for seat in seats]
+            known = self._seats[layout] = list(kinds), indices
+        return known
+
+
 def find_options(
-    costs: CostModel, sizing: Sizing, seated: dict[Layout, list[Seat]] | None = None
+    costs: CostModel, sizing: Sizing, seating: Seating | None = None
 ) -> Iterator[Option]:
-    """`seated` keeps work for another call with the same costs and traffic."""
-    request, seated = sizing.request, {} if seated is None else seated
-    asked = costs.machine, sizing.budget, request.instances, request.cores_per_instance
-    layouts = enumerate_layouts(*asked)
+    seating = seating or Seating(costs)
+    layouts = seating.layouts(sizing, 1)
     options: list[Option] = []
     if (processes := choose_processes(costs, sizing, layouts)) > 1:
-        options += _fitting(costs, sizing, enumerate_layouts(*asked, processes), seated)
-    yield from options or _fitting(costs, sizing, layouts, seated)
+        options += _fitting(seating, sizing, seating.layouts(sizing, processes))
+    yield from options or _fitting(seating, sizing, layouts)
 
 
-def _fitting(
-    costs: CostModel, sizing: Sizing, layouts: list[Layout], seated: dict[Layout, list[Seat]]
-) -> Iterator[Option]:
-    if costs.smt_may_gain:
+def _fitting(seating: Seating, sizing: Sizing, layouts: list[Layout]) -> Iterator[Option]:
+    if seating.costs.smt_may_gain:
         layouts = layouts + [layout.with_smt() for layout in layouts]
     for layout in dict.fromkeys(map(sizing.without_full_nodes, layouts)):
-        if (seats := seated.get(layout)) is None:
-            crew = Crew(layout.front_end_processes)
-            seats = seated[layout] = seat_instances(costs, layout.placements, sizing.traffic, crew)
-        keys = list(zip(seats, sizing.rooms(layout), strict=True))
-        roles: dict[tuple[Seat, int], Role] = {}
-        own = [roles.setdefault(key, Role(*key, sizing)) for key in keys]
-        if all(role.largest_batches for role in roles.values()):
-            yield Option(layout, own)
+        rooms = sizing.rooms(layout)
+        largest = {room: _largest_batches(sizing, room) for room in set(rooms)}
+        if all(largest.values()):
+            seats, kinds = seating.seats(layout, sizing.traffic)
+            keys = list(zip(kinds, rooms, strict=True))
+            roles = {key: Role(seats[key[0]], key[1], sizing, largest[key[1]]) for key in set(keys)}
+            yield Option(layout, [roles[key] for key in keys])

@@ -42,20 +42,22 @@ class RateSearch:
         share = self._rate_per_s / self._workings.hopes.ceiling_per_s(option, self._bounds.tpot_s)
 
         def preferred(least_per_s: float) -> int:
-            return next(size for size in role.steps if ceilings[size] >= least_per_s)
+            return next(size for size in ceilings if ceilings[size] >= least_per_s)
 
         # The usual step size, unless the rate is near its limit and another's is higher.
         step, tried = preferred(best * min(TIE, share / _LIKELY)), len(self.misses)
         if candidate := self._climb(option, step):
             return candidate
         last, missed = self.misses[-1]
+        usual, long_prompt = preferred(0), role.sizing.traffic.long_prompt_tokens
         if any(why == TPOT for _, why in self.misses[tried:]):
-            other = role.steps[0] if step != role.steps[0] else preferred(best * TIE)
+            # The guess may have the wrong step size where a prompt takes several.
+            other = usual if step != usual and long_prompt > usual else preferred(best * TIE)
             return self._climb(option, other) if other != step else None
         # Longer steps read the weights less often for a prompt, and allow more slots.
         rung = option.rungs[-1] if last.rung.batch == role.largest_batches[step] else last.rung
         longest = max(rung.step_sizes)
-        splits = role.sizing.traffic.long_prompt_tokens + rung.batch > step
+        splits = long_prompt + rung.batch > step
         return self._try(rung, longest) if missed == TTFT and splits and longest > step else None
 
     def _climb(self, option: Option, step_tokens: int) -> Candidate | None:

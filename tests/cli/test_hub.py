@@ -151,10 +151,15 @@ def test_a_cached_model_works_offline_and_a_cut_file_is_mended_as_told(client):
     assert shard.read_text() == WANTED["2.safetensors"]
 
 
+def test_a_gated_model_of_a_shipped_shape_can_still_be_planned(client):
+    (resolved,) = client("config meta-llama/Llama-3.1-8B-Instruct")
+    assert resolved.startswith("('meta-llama/Llama-3.1-8B-Instruct', {'model_type': 'llama'")
+
+
 def test_each_failure_has_its_remedy(client, server):
     expected = {
-        "config meta-llama/Llama-3.1-8B-Instruct": "Accept its licence",
-        "config meta-llama/Llama-3.2-1B": "--model Llama-3.2-1B` needs no download",
+        "model meta-llama/Llama-3.1-8B-Instruct": "Accept its licence",
+        "config org/Llama-3.2-1B": "--model Llama-3.2-1B` needs no download",
         "config org/misspelt": "Check the spelling",
         "model org/misspelt": "Check the spelling",
         "config a/b/c": "neither a folder nor a hub id",

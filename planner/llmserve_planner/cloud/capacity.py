@@ -28,7 +28,8 @@ from llmserve_planner.targets import given_targets, relaxed_targets, wanted_targ
 from llmserve_planner.units import format_bytes, format_count
 
 _ROOM_TO_QUEUE = 1.1  # a target nearer than this to the idle time takes an absurd count
-_FIGURES_TRIED = 3
+_FIGURES_TRIED = (0, 3, 6)  # among the round ones above that: each about twice the last
+_FIGURES_OFFERED = 2  # as the very nearest is often far dearer than the next
 
 
 def find_capacity(
@@ -131,7 +132,7 @@ def _nearest(
 
     for ladder in _looser_targets(request, sizes):
         rungs = (tried(Remedy(one), replace(request, **one), sizes) for one in ladder)
-        yield from islice((text for rung in rungs for text in rung), 1)
+        yield from islice((text for rung in rungs for text in rung), _FIGURES_OFFERED)
     for weights in smaller_weights(request)[-1:]:
         own = replace(request, weights=weights)
         selected = [size.offer for size in sizes]
@@ -155,8 +156,8 @@ def _looser_targets(request: PlanRequest, sizes: Sequence[Size]) -> list[list[Ch
             return []
         floors = [max(getattr(best, one) * _ROOM_TO_QUEUE, getattr(given, one)) for one in fields]
         figures = [[one for one in ROUND_FIGURES if one > floor] for floor in floors]
-        rungs = islice(zip(*figures, strict=False), _FIGURES_TRIED)
-        return [dict(zip(fields, rung, strict=True)) for rung in rungs]
+        rungs = [dict(zip(fields, one, strict=True)) for one in zip(*figures, strict=False)]
+        return [rungs[index] for index in _FIGURES_TRIED if index < len(rungs)]
 
     single = [one for one in (ladder("ttft_s"), ladder("tpot_s")) if one]
     return single or [ladder("ttft_s", "tpot_s")]

@@ -77,7 +77,7 @@ class Fleet:
         """As `Problem` does for `plan`."""
         self.stage, missed = "simulated", None
         rate_per_s = self.rate_per_s / count
-        for options in self.size.option_lists():
+        for options in self.size.option_lists:
             search = RateSearch(options, self.size.hardware.workings, self.bounds, rate_per_s)
             if choice := next(search.meeting(), None):
                 self.enough, self.choice = count, choice

@@ -11,10 +11,9 @@ from llmserve_planner.cloud.capacity_bound import Ideal
 from llmserve_planner.cloud.hardware import offer_machine, offer_profile
 from llmserve_planner.cloud.offers import Offer
 from llmserve_planner.cost import CostModel
-from llmserve_planner.deployment import RATE, TPOT, TTFT, Bounds, Seat, rate_margin
-from llmserve_planner.layouts import Layout
+from llmserve_planner.deployment import RATE, TPOT, TTFT, Bounds, rate_margin
 from llmserve_planner.memory import Budget, memory_budget
-from llmserve_planner.options import Option, find_options
+from llmserve_planner.options import Option, Seating, find_options
 from llmserve_planner.problem import Problem
 from llmserve_planner.queueing import lone_tpot_s
 from llmserve_planner.request import PlanRequest
@@ -31,8 +30,8 @@ class Hardware:
 
     costs: CostModel
     ideal: Ideal
+    seating: Seating
     workings: Workings = field(default_factory=Workings)
-    seated: dict[Layout, list[Seat]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -54,13 +53,7 @@ class Size:
     @cached_property
     def options(self) -> list[Option]:
         """All that `plan` may try."""
-        return [option for options in self.option_lists() for option in options]
-
-    def option_lists(self) -> Iterator[list[Option]]:
-        """With a useful context; then with the least, if that makes room for something new."""
-        yield self._first_options
-        if self._later_options:
-            yield self._later_options
+        return [option for options in self.option_lists for option in options]
 
     def ceiling_per_s(self, tpot_s: float) -> float:
         hopes = self.hardware.workings.hopes
@@ -100,21 +93,20 @@ class Size:
             yield Bounds(ttft_s, lone_tpot_s(unit, self.traffic) * rate_margin(unit.spread))
 
     @cached_property
-    def _first_options(self) -> list[Option]:
-        return self._find_options(self._sizings[0])
-
-    @cached_property
-    def _later_options(self) -> list[Option]:
-        first = self._first_options
-        if len(self._sizings) == 1 or (first and all(map(_has_room_to_spare, first))):
-            return []
-        later = self._find_options(self._sizings[1])
-        return later if _batches(later) != _batches(first) else []
-
-    def _find_options(self, sizing: Sizing) -> list[Option]:
-        costs = self.hardware.costs
-        own = replace(sizing, footprint=costs.footprint, budget=self.budget)
-        return list(find_options(costs, own, self.hardware.seated)) if self.holds_weights else []
+    def option_lists(self) -> list[list[Option]]:
+        """With a useful context; then with the least, if that makes room for something new."""
+        costs, seating = self.hardware.costs, self.hardware.seating
+        useful, *lesser = (
+            replace(sizing, footprint=costs.footprint, budget=self.budget)
+            for sizing in self._sizings
+        )
+        first = list(find_options(costs, useful, seating))
+        for least in lesser:
+            if self.offer.captured_machine or seating.context_may_matter(useful, least):
+                later = list(find_options(costs, least, seating))
+                if _batches(later) != _batches(first):
+                    return [first, later]
+        return [first]
 
 
 def make_sizes(
@@ -129,15 +121,9 @@ def make_sizes(
         key = offer.name if offer.captured_machine else (machine.cores, profile)
         if key not in shared:
             costs = CostModel(machine, replace(first.costs.footprint, profile=profile))
-            shared[key] = Hardware(costs, Ideal(costs, first.sizings[0].traffic))
+            shared[key] = Hardware(costs, Ideal(costs, first.sizings[0].traffic), Seating(costs))
         sizes.append(Size(offer, shared[key], memory_budget(machine), first.sizings))
     return sizes
-
-
-def _has_room_to_spare(option: Option) -> bool:
-    """Then no layout is a near miss either: from one to the next, instances at most double."""
-    role = next(iter(option.counts))
-    return role.sizing.holds(role.room_bytes // 2, role.batches[-1], 512)
 
 
 def _batches(options: list[Option]) -> list[int]:
