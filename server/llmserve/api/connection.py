@@ -1,6 +1,7 @@
 """One client's connection: uvicorn's, with limits on its size, its pace and their number."""
 
 import asyncio
+import contextlib
 import math
 import socket
 import time
@@ -18,7 +19,7 @@ from llmserve.api.exchange import exchange_of, request_id
 # In the kernel, and again in the transport. By default megabytes would wait for a client that
 # never reads, and a slow one's progress would not show.
 _UNSENT_BYTES = 64 * 2**10
-_GOODBYE_S = 2.0
+_GOODBYE_S = 0.2
 
 
 class Slots:
@@ -102,9 +103,8 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
-        # TLS waits for the client's goodbye, which a pooled connection never says.
-        if self.scheme == "https" and not self._is_replying:
-            self.loop.call_later(_GOODBYE_S, self.transport.abort)
+        if self.scheme == "https":
+            self._forgo_goodbye(self.transport.get_extra_info("socket"))
         super().shutdown()
 
     def resume_writing(self) -> None:
@@ -183,6 +183,19 @@ class Connection(HttpToolsProtocol):
     @property
     def _is_replying(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    def _forgo_goodbye(self, own: socket.socket) -> None:
+        """TLS waits for the client's goodbye, which a pooled connection never says.
+
+        The end of input ends that wait too, and unlike an abort lets the last bytes go out.
+        """
+        if self not in self.connections:
+            return
+        if not self.transport.is_closing() or self.transport.get_write_buffer_size():
+            self.loop.call_later(_GOODBYE_S, self._forgo_goodbye, own)
+            return
+        with contextlib.suppress(OSError), own.dup() as same:
+            same.shutdown(socket.SHUT_RD)
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with every request, and the parser stops before the body."""

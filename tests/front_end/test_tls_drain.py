@@ -1,0 +1,46 @@
+"""A drain over TLS, with clients that keep their connections and never say goodbye."""
+
+import asyncio
+import socket
+import ssl
+
+import uvloop
+
+from llmserve.api.server import make_server
+from llmserve.api.settings import HttpSettings
+from llmserve.api.tls import read_pem
+from tests.api.scripted import make_certificate
+
+REPLY_BYTES = 2**21
+
+
+def test_a_reply_under_way_arrives_whole_and_holds_the_exit_no_longer(tmp_path):
+    certificate, key = make_certificate(tmp_path)
+
+    async def app(scope, receive, send):
+        length = [(b"content-length", b"%d" % REPLY_BYTES)]
+        await send({"type": "http.response.start", "status": 200, "headers": length})
+        await asyncio.sleep(0.2)
+        await send({"type": "http.response.body", "body": b"~" * REPLY_BYTES})
+
+    def begin(address):
+        context = ssl.create_default_context(cafile=certificate)
+        client = context.wrap_socket(socket.create_connection(address), server_hostname=address[0])
+        client.sendall(b"GET / HTTP/1.1\r\nhost: here\r\n\r\n")
+        assert b"200 OK" in client.recv(4096)
+        return client
+
+    def read(client):
+        return sum(map(len, iter(lambda: client.recv(2**16), b"")))
+
+    async def drain():
+        server = make_server(app, HttpSettings(tls_pem=read_pem(certificate, key)))
+        listener = socket.create_server(("127.0.0.1", 0))
+        serving = asyncio.create_task(server.serve([listener]))
+        with await asyncio.to_thread(begin, listener.getsockname()) as client:
+            server.should_exit = True
+            await asyncio.sleep(0.8)  # the client is slow to read
+            assert await asyncio.to_thread(read, client) == REPLY_BYTES
+            await asyncio.wait_for(serving, 15)  # TLS by itself would wait for 30 s
+
+    uvloop.run(drain())
