@@ -12,7 +12,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from llmserve.api.limits import MAX_BODY_BYTES
-from llmserve.ray_serve.relay import MAX_OFFERS, Relay, Upstream
+from llmserve.ray_serve.relay import MAX_OFFERS, Relay
+from llmserve.ray_serve.upstream import Call, Upstream
 
 DOWN = None
 
@@ -159,6 +160,28 @@ def test_the_server_learns_that_a_client_left(path):
             await machine.arrived.wait()
             assert not machine.left.is_set()
             asking.cancel()
+            await machine.left.wait()
+
+    asyncio.run(run())
+
+
+def test_it_learns_even_if_the_clean_up_is_cancelled_too():
+    """Ray cancels the request as well as telling of the disconnect."""
+
+    async def run():
+        machine, read = Machine(), asyncio.Event()
+
+        async def relay(reply):
+            async for message in reply:
+                if "body" in message:
+                    read.set()
+
+        async with asyncio.timeout(60), listening(machine) as url:
+            upstream = Upstream(url, "node")
+            relaying = asyncio.create_task(relay(upstream.reply(Call("GET", b"/stream", []))))
+            await read.wait()
+            while relaying.cancel():
+                await asyncio.sleep(0)
             await machine.left.wait()
 
     asyncio.run(run())

@@ -11,7 +11,7 @@ __all__ = ["build"]
 
 def build(arguments: Mapping[str, object]) -> Any:
     """The Serve application. `arguments` holds `replicas`, and `up`'s flags without the dashes."""
-    if not (find_spec("ray") and find_spec("httpx")):
+    if not find_spec("ray"):
         raise LlmserveError(
             'Ray Serve is an extra. On every machine, run pip install ".[ray]" in llmserve\'s '
             "folder."

@@ -11,8 +11,9 @@ from ray.serve.config import RequestRouterConfig
 
 from llmserve.ray_serve.arguments import Service
 from llmserve.ray_serve.local_server import LocalServer
-from llmserve.ray_serve.relay import Call, Relay, Reply, Upstream
+from llmserve.ray_serve.relay import Relay
 from llmserve.ray_serve.routing import LeastBusy
+from llmserve.ray_serve.upstream import Call, Reply, Upstream
 
 # `up` decides what to admit. Ray's default of 5 would leave its batches nearly empty.
 _MAX_ONGOING_REQUESTS = 10_000
