@@ -67,8 +67,11 @@ def steps_until_room(tokens_left: Sequence[int], leaving: int, stop_chance: floa
     often a token ends its reply before that.
     """
     running = len(tokens_left) - leaving + 1
-    ends, waiting = sorted(tokens_left[:running]), tokens_left[running:]
-    sure = [0, *(heapq.heapreplace(ends, ends[0] + tokens) for tokens in waiting), ends[0]]
+    ends = sorted(tokens_left[:running])
+    sure = [0]  # by when so many have reached their limits
+    for tokens in tokens_left[running:]:
+        sure.append(heapq.heapreplace(ends, ends[0] + tokens))
+    sure.append(ends[0])
     if stop_chance < _NEVER:
         return max(1, sure[-1])
     # Some end at their limits, and the rest by chance: whichever mix comes soonest.

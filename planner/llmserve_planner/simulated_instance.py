@@ -5,12 +5,15 @@ import math
 import random
 from collections import deque
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 
 from llmserve_planner.cost import StepCost
 from llmserve_planner.route_policy import must_leave, steps_until_room
 from llmserve_planner.step_policy import KV_BLOCK_TOKENS, share_step, whole_blocks
 
 _UNIFORM_WIDTH = math.sqrt(3)  # to each side, for a standard deviation of 1
+_TO_MAKE = attrgetter("to_make")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class SimulatedInstance:
         self._waiting: deque[Job] = deque()
         self._prefilling: list[Job] = []
         self._decoding: list[tuple[int, int, Job]] = []  # a heap, by the step that ends each
-        self._steps = self._positions = self._prompt_tokens = 0
+        self._steps = self._positions = self._prompt_tokens = self._waiting_tokens = 0
         self._final_tokens = 0  # of KV, if all that run now were to reach their ends together
         self._shares: list[int] = []
         self._stride = 0
@@ -70,19 +73,21 @@ class SimulatedInstance:
         return self.unit.kv_tokens - held - self._running * KV_BLOCK_TOKENS / 2
 
     def steps_until_room(self, job: Job, now_s: float) -> float:
-        unit, waiting = self.unit, self._waiting
-        unplaced = sum(one.tokens for one in waiting) if waiting else 0
-        missing = job.tokens + unplaced - self.free_kv_tokens
+        unit = self.unit
+        missing = job.tokens + self._waiting_tokens - self.free_kv_tokens
         if not (leaving := must_leave(self.requests, unit.max_batch, missing, unit.kv_tokens)):
             return 0
         steps = self._steps + self._steps_done(now_s)
+        if leaving == 1 and self._decoding and not (self._prefilling or self._waiting):
+            return max(1, self._decoding[0][0] - steps)  # the usual case, without a sort
         left = [last_step - steps for last_step, _, _ in self._decoding]
-        left += [one.to_make for one in (*self._prefilling, *waiting)]
+        left += map(_TO_MAKE, chain(self._prefilling, self._waiting))
         return steps_until_room(left, leaving)
 
     def add(self, job: Job, now_s: float) -> bool:
         """Returns whether `end_s` has changed."""
         self._waiting.append(job)
+        self._waiting_tokens += job.tokens
         self.requests += 1
         self.queued_tokens += job.tokens
         if self.end_s is None:
@@ -190,6 +195,7 @@ class SimulatedInstance:
                 and whole_blocks(job.tokens) + running * KV_BLOCK_TOKENS > self.free_kv_tokens
             ):
                 break
+            self._waiting_tokens -= job.tokens
             self._prompt_tokens += job.tokens
             self._final_tokens += job.final_tokens
             self._prefilling.append(self._waiting.popleft())
@@ -212,3 +218,4 @@ class SimulatedInstance:
         job.computed = 0
         self._final_tokens -= job.final_tokens
         self._waiting.appendleft(job)
+        self._waiting_tokens += job.tokens
