@@ -14,6 +14,11 @@ _MOST_FAILURES = 5
 _LIKELY = 0.8  # below this strain, a layout is expected to hold
 
 
+def searched_rate(rate_per_s: float) -> float:
+    """A simulation near its limit may turn on the last digit, and 5/3 should plan as 1.667 does."""
+    return float(f"{rate_per_s:.4g}")
+
+
 class RateSearch:
     def __init__(
         self, options: list[Option], workings: Workings, bounds: Bounds, rate_per_s: float

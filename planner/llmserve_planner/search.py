@@ -8,7 +8,7 @@ from llmserve_planner.candidates import Workings
 from llmserve_planner.deployment import Bounds
 from llmserve_planner.options import Option, Rung
 from llmserve_planner.prospects import BORDER_TIE, TIE
-from llmserve_planner.rate_search import RateSearch
+from llmserve_planner.rate_search import RateSearch, searched_rate
 from llmserve_planner.sizing import Sizing
 
 _ESTIMATE_ERROR = 1.15  # what the estimates put further out than this is not simulated
@@ -20,7 +20,7 @@ _QUICK_LAYOUTS = 3
 class Search:
     def __init__(self, options: list[Option], sizing: Sizing) -> None:
         self.options, self.sizing = options, sizing
-        self._rate_per_s = sizing.request.rate_per_s
+        self._rate_per_s = sizing.request.rate_per_s and searched_rate(sizing.request.rate_per_s)
         self._demand = (self._rate_per_s or 0) * sizing.traffic.output_tokens
         self._candidates: dict[tuple[Rung, int], Candidate] = {}
         self._workings = Workings()

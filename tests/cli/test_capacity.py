@@ -27,7 +27,7 @@ def test_plan_agrees_with_each_option_and_refuses_one_machine_fewer(llmserve, tm
     for option in answer["options"]:
         command = shlex.split(option["plan_command"])[1:]
         plan, layout = json.loads(llmserve(*command, "--json")), option["layout"]
-        assert plan["workload"]["rate_per_s"] == 7 / option["count"]
+        assert plan["workload"]["rate_per_s"] == pytest.approx(7 / option["count"], 1e-3)
         assert len(plan["instances"]) == layout["instances"]
         assert {len(one["cpus"]) for one in plan["instances"]} == {*layout["cores_per_instance"]}
         assert {one["max_batch"] for one in plan["instances"]} == {*layout["max_batch"]}
@@ -63,6 +63,7 @@ def test_every_output_keeps_names_as_text_and_says_what_is_estimated(
         (("--headroom", "1.2"), "as a percentage"),
         (("--rate", "nan"), "--rate"),
         (("--rate", "1e12"), "--rate"),
+        (("--model", "Lama-3.1-8B"), "Did you mean Llama-3.1-8B"),
         (("--ttft", "3"), "with its unit"),
         (("--provider", "awz"), "Did you mean aws"),
         (("--json", "--csv", "-"), "both want standard output"),

@@ -120,7 +120,7 @@ def _nearest(
     config: Mapping[str, Any],
     offers: Mapping[str, Offer],
     sizes: Sequence[Size],
-) -> Iterator[str]:
+) -> list[str]:
     """Changes to the question, each with the answer that it was found to have."""
     request = question.request
 
@@ -130,18 +130,25 @@ def _nearest(
             count = fleet.fewest + question.spare
             yield f"{change}: {count:,} x {fleet.size.offer.name}, {usd} an hour"
 
+    def elsewhere(**changes: Any) -> Iterator[str]:
+        """With smaller weights, and with any machine."""
+        for weights in smaller_weights(request)[-1:]:
+            own = replace(request, weights=weights, **changes)
+            among = make_sizes(own, config, [size.offer for size in sizes])
+            yield from tried(Remedy({"weights": weights} | changes), own, among)
+        if question.selection:
+            every = [offer for offer in offers.values() if offer.usd_per_hour is not None]
+            own = replace(request, **changes)
+            change = f"{Remedy(changes)}, and without" if changes else "without"
+            yield from tried(f"{change} {question.selection}", own, make_sizes(own, config, every))
+
+    found: list[str] = []
     for ladder in _looser_targets(request, sizes):
         rungs = (tried(Remedy(one), replace(request, **one), sizes) for one in ladder)
-        yield from islice((text for rung in rungs for text in rung), _FIGURES_OFFERED)
-    for weights in smaller_weights(request)[-1:]:
-        own = replace(request, weights=weights)
-        selected = [size.offer for size in sizes]
-        yield from tried(f"--weights {weights}", own, make_sizes(own, config, selected))
-    if question.selection:
-        every = [offer for offer in offers.values() if offer.usd_per_hour is not None]
-        yield from tried(
-            f"without {question.selection}", request, make_sizes(request, config, every)
-        )
+        found += islice((text for rung in rungs for text in rung), _FIGURES_OFFERED)
+    found += elsewhere()
+    targets = [field for field in Bounds._fields if getattr(request, field)]
+    return found or list(elsewhere(**dict.fromkeys(targets)) if targets else ())
 
 
 def _looser_targets(request: PlanRequest, sizes: Sequence[Size]) -> list[list[Changes]]:
@@ -168,7 +175,7 @@ def _refusal(
     others: Sequence[PassedOver],
     targets: Targets,
     sizes: Sequence[Size],
-    nearest: Iterator[str],
+    nearest: Sequence[str],
 ) -> LlmserveError:
     among = f" of {question.selection}" if question.selection else ""
     lines = [f"No machine{among} can serve this. Of {format_count(len(others), 'size')}:"]

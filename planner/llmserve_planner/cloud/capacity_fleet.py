@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from llmserve_planner.candidates import Candidate
 from llmserve_planner.cloud.capacity_answer import Stage
 from llmserve_planner.cloud.capacity_size import Size
-from llmserve_planner.deployment import TPOT, TTFT, Bounds
-from llmserve_planner.rate_search import RateSearch
+from llmserve_planner.deployment import RATE, TPOT, TTFT, Bounds
+from llmserve_planner.rate_search import RateSearch, searched_rate
 
 MEMORY = "memory"
 
@@ -50,7 +50,10 @@ class Fleet:
         """Of a settled fleet."""
         if self.fewest == 1:
             return None
-        return self._missed or self.size.ruled_out(self.bounds, self.rate_per_s / (self.fewest - 1))
+        return self._missed or self.size.ruled_out(self.bounds, self.share_per_s(self.fewest - 1))
+
+    def share_per_s(self, count: int) -> float:
+        return searched_rate(self.rate_per_s / count)
 
     def narrow(self) -> None:
         if self.stage == "bounded":
@@ -60,7 +63,7 @@ class Fleet:
         elif count := next((count for count in self._counts if count >= self.fewest), None):
             self._simulate(count)
         else:
-            self.obstacle = self._missed or TTFT
+            self.obstacle = TPOT if self._missed == TPOT else TTFT
 
     def _estimate(self) -> None:
         size, self.stage = self.size, "estimated"
@@ -75,15 +78,17 @@ class Fleet:
 
     def _simulate(self, count: int) -> None:
         """As `Problem` does for `plan`."""
-        self.stage, missed = "simulated", None
-        rate_per_s = self.rate_per_s / count
+        self.stage, misses = "simulated", set[str]()
+        rate_per_s = self.share_per_s(count)
         for options in self.size.option_lists:
             search = RateSearch(options, self.size.hardware.workings, self.bounds, rate_per_s)
             if choice := next(search.meeting(), None):
                 self.enough, self.choice = count, choice
                 return
-            missed = missed or next((why for _, why in search.misses[:1]), None)
+            misses.update(why for _, why in search.misses)
         self.fewest = count + 1
+        # A batch that is too small misses the TTFT, whichever limit keeps it small.
+        missed = next((why for why in (TPOT, RATE, TTFT) if why in misses), None)
         self._missed = missed or self.size.ruled_out(self.bounds, rate_per_s)
 
     def _count(self, each_per_s: float) -> int:

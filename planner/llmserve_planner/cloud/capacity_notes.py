@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from llmserve_planner.cloud.capacity_fleet import Fleet
-from llmserve_planner.cloud.capacity_question import Question
+from llmserve_planner.cloud.capacity_question import Question, time_flag
 from llmserve_planner.cloud.offers import CREDIT, Offer, catalogue
 from llmserve_planner.deployment import Bounds
 from llmserve_planner.notes import amx_note, basis_note
@@ -39,15 +39,17 @@ def _target_notes(question: Question, bounds: Bounds) -> Iterator[str]:
     request = question.request
     names = (("p95 TTFT", "--ttft"), ("time per token", "--tpot"))
     targets = zip(names, (request.ttft_s, request.tpot_s), DEFAULT_TARGETS, bounds, strict=True)
+    in_force = []
     for (name, flag), given_s, default_s, target_s in targets:
-        default = f"The default target for {name}, {format_seconds(default_s)},"
         if given_s is None and target_s > default_s:
             yield (
-                f"{default} cannot be met on any of these machines, so it was relaxed to "
-                f"{format_seconds(target_s)}. {flag} sets it."
+                f"The default target for {name}, {format_seconds(default_s)}, cannot be met on any "
+                f"of these machines, so it was relaxed to {format_seconds(target_s)}. See {flag}."
             )
         elif given_s is None:
-            yield f"{default} is in force. A looser {flag} may cost less."
+            in_force.append(f"{flag} {time_flag(default_s)}")
+    if in_force:
+        yield f"By default, {' and '.join(in_force)} must be met. A looser target may cost less."
 
 
 def _basis_notes(question: Question, shown: Sequence[Fleet]) -> Iterator[str]:
@@ -60,7 +62,8 @@ def _basis_notes(question: Question, shown: Sequence[Fleet]) -> Iterator[str]:
             f"Estimated, not measured: llmserve has not run on {which}. Measurements of llama.cpp "
             "on cloud machines test how speed scales with hardware, but our own engine's "
             "efficiency is known only on the CPUs where it has run. Before you commit, rent one, "
-            "run `llmserve plan --save-profile FILE` there, and give that to --machines."
+            "run `llmserve plan --save-profile FILE` there, and name that profile in a "
+            "--machines file."
         )
 
 
@@ -72,4 +75,5 @@ def _price_notes(offers: Sequence[Offer]) -> Iterator[str]:
         where = " ".join(filter(None, (offer.provider, offer.region)))
         return f"{'' if listed else 'yours for '}{where}, {offer.price_date or 'undated'}"
 
-    yield f"Prices: {'; '.join(dict.fromkeys(map(source, offers)))}. {CREDIT}"
+    sources = "; ".join(dict.fromkeys(map(source, offers)))
+    yield f"Prices: {sources}. In the catalogue, {CREDIT[0].lower()}{CREDIT[1:]}"

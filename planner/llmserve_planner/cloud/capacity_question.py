@@ -45,12 +45,11 @@ class Question:
         return self.rate_per_s * (1 + self.headroom)
 
     def plan_command(self, machine: str, rate_per_s: float, bounds: Bounds) -> str:
-        """With every digit of the rate, as a simulation near its limit may turn on the last."""
         request = self.request
         flags = {
             "machine": machine,
             "model": request.model,
-            "rate": repr(rate_per_s).removesuffix(".0"),
+            "rate": f"{rate_per_s:g}",
             "ttft": time_flag(bounds.ttft_s),
             "tpot": time_flag(bounds.tpot_s),
             "workload": request.workload,

@@ -5,12 +5,11 @@ import math
 from llmserve_planner.cloud.capacity_answer import Extreme, MachineLayout, Prediction, Rental
 from llmserve_planner.cloud.capacity_fleet import Fleet
 from llmserve_planner.cloud.capacity_question import Question
+from llmserve_planner.cloud.capacity_size import USUALLY_HELD
 from llmserve_planner.cloud.hardware import error_range
 from llmserve_planner.deployment import Bounds
 from llmserve_planner.notes import amx_note
 from llmserve_planner.prediction import bottleneck
-
-_USUALLY_HELD = 0.9  # of the rate that the planner's guesses allow
 
 
 def describe_rental(fleet: Fleet, question: Question) -> Rental:
@@ -40,7 +39,7 @@ def describe_rental(fleet: Fleet, question: Question) -> Rental:
         usd_per_hour=round(count * price, 6),
         usd_per_million_tokens=_per_million(count * price, tokens_per_s),
         usd_per_million_total_tokens=_per_million(count * price, all_tokens_per_s),
-        rate_per_machine_per_s=fleet.rate_per_s / needed,
+        rate_per_machine_per_s=fleet.share_per_s(needed),
         layout=MachineLayout(
             instances=len(places),
             cores_per_instance=sorted({len(place.cores) for place in places}),
@@ -71,7 +70,7 @@ def describe_rental(fleet: Fleet, question: Question) -> Rental:
         machine_usd_per_hour=price,
         region=offer.region,
         price_date=offer.price_date,
-        plan_command=question.plan_command(offer.name, fleet.rate_per_s / needed, fleet.bounds),
+        plan_command=question.plan_command(offer.name, fleet.share_per_s(needed), fleet.bounds),
     )
 
 
@@ -84,7 +83,7 @@ def _count_at(fleet: Fleet, speed: float) -> int | None:
     bounds = Bounds(*(seconds * speed for seconds in fleet.bounds))
     if not (hoped_per_s := speed * fleet.size.hoped_rate_per_s(bounds, rate_per_s / speed)):
         return count if speed >= 1 else None
-    machines = min(count, max(count - 1, rate_per_s / (_USUALLY_HELD * fleet.hoped_per_s)))
+    machines = min(count, max(count - 1, rate_per_s / (USUALLY_HELD * fleet.hoped_per_s)))
     scaled = math.ceil(machines * fleet.hoped_per_s / hoped_per_s)
     return min(count, scaled) if speed >= 1 else max(count, scaled)
 

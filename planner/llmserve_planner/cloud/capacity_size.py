@@ -20,6 +20,7 @@ from llmserve_planner.request import PlanRequest
 from llmserve_planner.sizing import Sizing
 from llmserve_planner.traffic import Traffic
 
+USUALLY_HELD = 0.9  # of the rate that the planner's guesses allow
 _IDLE_SHARE = 1e-3  # of a layout's steady rate: at this, requests hardly ever meet
 _PRECISION = 1.02
 
@@ -83,7 +84,7 @@ class Size:
         """The limit for which the guesses refuse a rate."""
         if self.ceiling_per_s(bounds.tpot_s) >= rate_per_s:
             return TTFT
-        return TPOT if self.ceiling_per_s(math.inf) >= rate_per_s else RATE
+        return TPOT if USUALLY_HELD * self.ceiling_per_s(math.inf) >= rate_per_s else RATE
 
     def idle_times(self) -> Iterator[Bounds]:
         """What each layout could promise with next to no load."""

@@ -19,8 +19,16 @@ def usd(amount: float) -> str:
     return f"${amount:,.2f}" if amount < 100 else f"${amount:,.0f}"
 
 
+def per_second(tokens: float) -> str:
+    return f"{tokens:,.0f}" if tokens >= 100 else f"{tokens:.3g}"
+
+
 def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.005 else "<1%"
+
+
+def basis(option: Rental) -> str:
+    return "predicted from its profile" if option.basis == "measured" else "estimated"
 
 
 def rental(option: Rental) -> str:
@@ -58,7 +66,8 @@ def question(answer: Answer) -> Iterator[str]:
     yield f"{answer.model}: {formats}, {answer.backend} back end"
     yield (
         f"{rate}, {'a trace averaging ' * bool(workload.trace)}"
-        f"{format_count(workload.prompt_tokens, 'token')} in and {workload.output_tokens:,} out"
+        f"{format_count(workload.prompt_tokens, 'token')} in and {workload.output_tokens:,} out: "
+        f"{per_second(answer.options[0].predicted.output_tokens_per_s)} output tokens a second"
     )
     yield (
         f"p95 TTFT within {format_seconds(targets.ttft_s or 0)}, "

@@ -33,7 +33,7 @@ def print_answer(answer: Answer) -> None:
     console.print()
     say(
         f"Cheapest: {words.rental(best)}, {words.usd(best.usd_per_hour)} an hour, "
-        f"{words.usd(best.usd_per_million_tokens)} a million output tokens ({best.basis}).",
+        f"{words.usd(best.usd_per_million_tokens)} a million output tokens ({words.basis(best)}).",
         "bold",
     )
     for table in (_costs(answer), _service(answer)):
@@ -79,13 +79,12 @@ def _service(answer: Answer) -> Table:
     headings = ("layout", "p95 TTFT", "a token", "most tok/s", "used", "limit")
     table = _table(*headings, left=(1, 6))
     for rank, one in enumerate(answer.options, 1):
-        most = one.predicted.most_output_tokens_per_s
         table.add_row(
             str(rank),
             words.layout(one),
             format_seconds(one.predicted.ttft_p95_s),
             format_seconds(one.predicted.tpot_s),
-            f"{most:,.0f}" if most >= 100 else f"{most:.3g}",
+            words.per_second(one.predicted.most_output_tokens_per_s),
             words.percent(one.utilisation),
             words.limit(one),
         )

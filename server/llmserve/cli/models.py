@@ -19,18 +19,22 @@ def resolve_model(model: str, shipped_first: bool = False) -> tuple[str, dict[st
     shipped = find_hub_model(model)
     if known := find_model(model) or (shipped if shipped_first or "/" not in model else None):
         return known.repository, known.config
+    names = {known.name.lower(): known.name for known in known_models()}
+    typed = model.rpartition("/")[2].lower().removesuffix("-instruct")
+    close = [names[one] for one in difflib.get_close_matches(typed, names, n=1, cutoff=0.8)]
+    if close and shipped_first and "/" not in model:
+        raise LlmserveError(
+            f"{model!r} is not a known shape. Did you mean {close[0]}? For another model, give "
+            "its whole hub id or its config.json."
+        )
     try:
         return model, hub.fetch_config(model)
     except LlmserveError as error:
         if shipped:
             print(f"{error} Using the shipped shape of {shipped.name}.", file=sys.stderr)
             return shipped.repository, shipped.config
-        names = {known.name.lower(): known.name for known in known_models()}
-        typed = model.rpartition("/")[2].lower().removesuffix("-instruct")
-        if close := difflib.get_close_matches(typed, names, n=1, cutoff=0.8):
-            raise LlmserveError(
-                f"{error} `--model {names[close[0]]}` needs no download."
-            ) from error
+        if close:
+            raise LlmserveError(f"{error} `--model {close[0]}` needs no download.") from error
         raise
 
 
