@@ -27,9 +27,8 @@ from llmserve_planner.request import PlanRequest
 from llmserve_planner.targets import given_targets, relaxed_targets, wanted_targets
 from llmserve_planner.units import format_bytes, format_count
 
-_ROOM_TO_QUEUE = 1.1  # a target nearer than this to the idle time takes an absurd count
-_FIGURES_TRIED = (0, 3, 6)  # among the round ones above that: each about twice the last
-_FIGURES_OFFERED = 2  # as the very nearest is often far dearer than the next
+_ROOM_TO_QUEUE = 1.1  # a target near the idle time takes an absurd count
+_FIGURES_TRIED = (2, 5, 8)  # among the round ones above that: each about twice the last
 
 
 def find_capacity(
@@ -145,7 +144,7 @@ def _nearest(
     found: list[str] = []
     for ladder in _looser_targets(request, sizes):
         rungs = (tried(Remedy(one), replace(request, **one), sizes) for one in ladder)
-        found += islice((text for rung in rungs for text in rung), _FIGURES_OFFERED)
+        found += islice((text for rung in rungs for text in rung), 1)
     found += elsewhere()
     targets = [field for field in Bounds._fields if getattr(request, field)]
     return found or list(elsewhere(**dict.fromkeys(targets)) if targets else ())
