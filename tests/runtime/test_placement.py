@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from llmserve.launcher import memory, port
 from llmserve.launcher.backends import check_backend, instance_environment
-from llmserve.launcher.fleet import Fleet
+from llmserve.launcher.fleet import Fleet, misplaced_weights
 from llmserve.launcher.threads import confine, thread_masks
 from llmserve_planner.errors import LlmserveError
 from tests.runtime.harness import CPUS, TWO_INSTANCES, make_plan, needs_two_cpus
@@ -56,6 +57,24 @@ def test_policies_are_read_back_and_an_absent_node_is_no_crash(can_bind):
     with memory.memory_policy([0, 1000]) as unbound:
         assert "node 1000" in unbound
         assert memory.policy_nodes("thread-self") == []
+
+
+@pytest.mark.parametrize(
+    ("node_mib", "nodes", "warning"),
+    [
+        ({}, [0], None),  # a back end with weights of its own
+        ({1: 1000}, [1], None),
+        ({0: 510, 1: 490}, [0, 1], None),
+        ({0: 4, 1: 2}, [0, 1], None),
+        ({0: 900, 1: 100}, [0, 1], "90% of the weights lie on node 0, .* node 1 had too little"),
+        ({1: 1000}, [0, 1], "100% of the weights lie on node 1, .* node 0 had too little"),
+        ({0: 450, 1: 450, 2: 100}, [0, 1], "10% of the weights lie on node 2, .* node 0-1 had"),
+    ],
+)
+def test_weights_that_a_full_node_has_pushed_elsewhere_get_a_warning(node_mib, nodes, warning):
+    found = misplaced_weights({node: size << 20 for node, size in node_mib.items()}, nodes)
+    assert len(found) == bool(warning)
+    assert all(re.match(warning, text) for text in found)
 
 
 def test_libnuma_is_not_imported_on_one_node(tiny_dir, monkeypatch):

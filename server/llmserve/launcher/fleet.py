@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from llmserve_planner.plan import Plan
 from llmserve_planner.units import format_ids
 
 _BROKEN_INSTALL = ("ImportError", "ModuleNotFoundError", "AttributeError", "OSError")
+_MOST_UNEVEN = 1.25  # a node's part of interleaved weights, to an even part
+_LEAST_SURPLUS_BYTES = 16 << 20  # a few huge pages make a tiny model uneven
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,24 @@ class Placement:
     threads: int  # each one's mask lies within the instance's CPUs
     memory: str
     warnings: list[str]
+
+
+def misplaced_weights(node_bytes: Mapping[int, int], nodes: list[int]) -> list[str]:
+    """Warnings. Interleaving does not reclaim a full node's page cache, but goes to another."""
+    total = sum(node_bytes.values())
+    even = total / len(nodes)
+    most = max(_MOST_UNEVEN * even, even + _LEAST_SURPLUS_BYTES)
+    crowded = [
+        node for node, size in sorted(node_bytes.items()) if node not in nodes or size > most
+    ]
+    if not crowded:
+        return []
+    share = sum(node_bytes[node] for node in crowded) / total
+    return [
+        f"{share:.0%} of the weights lie on node {format_ids(crowded)}, which slows decoding: node "
+        f"{format_ids(sorted(set(nodes) - set(crowded)) or nodes)} had too little free memory. Run "
+        "`sudo sysctl vm.drop_caches=1`, or free some, and start llmserve again"
+    ]
 
 
 class Fleet:
@@ -113,14 +133,8 @@ class Fleet:
         if nodes != sorted(part.memory_nodes):
             reason = self._unbound[index] or "the back end has changed its memory policy"
             return Placement(threads, "unbound", [f"memory is unbound: {reason}"])
-        warnings = []
         placed = memory.mapped_bytes_by_node(pid, MAPPED_NAME)
-        if stray := {node: size for node, size in placed.items() if node not in nodes}:
-            warnings.append(
-                f"{sum(stray.values()) / sum(placed.values()):.0%} of the weights lie on node "
-                f"{format_ids(sorted(stray))}, which slows decoding: its own nodes are short of "
-                "memory"
-            )
+        warnings = misplaced_weights(placed, nodes)
         where = "bound to node" if len(nodes) == 1 else "interleaved over nodes"
         weights = f", weights on {format_ids(sorted(placed))}" if placed else ""
         return Placement(threads, f"{where} {format_ids(nodes)}{weights}", warnings)
