@@ -1,0 +1,1 @@
+"""Checks a two-node Ray cluster on this machine. See docs/ray.md."""

@@ -1,0 +1,1 @@
+"""Checks that need more time or tools than the tests have."""
