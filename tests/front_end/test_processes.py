@@ -133,8 +133,9 @@ def test_sigkill_leaves_no_process_with_a_grammar_in_use(tmp_path, tiny_dir):
             next(line for line in lines if line.startswith("data"))
             family = server.process.children(recursive=True)
             assert len(family) >= 5  # an instance, two front ends, and two grammar processes
-            for child in server.process.children():
-                child.suspend()
+            for child in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.suspend()
             server.process.kill()
         wait_until(lambda: all(map(is_gone, family)), timeout_s=10)
 

@@ -1,6 +1,8 @@
 import asyncio
 import json
 import shutil
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -8,6 +10,7 @@ from llguidance import LLMatcher
 
 from llmserve.grammar import MAX_GRAMMAR_BYTES, GrammarChecker, GrammarError
 from llmserve.instance.grammar_matcher import Limits
+from tests.runtime.harness import is_gone, wait_until
 from tests.text.conftest import write_sentencepiece
 
 
@@ -107,6 +110,37 @@ def test_verdicts_are_kept_and_a_dead_process_is_replaced(checker, folder):
     assert not trial_processes(folder)
     asyncio.run(checker.check('start: "b"'))
     assert trial_processes(folder)
+
+
+def test_a_frozen_process_is_replaced(checker, folder, monkeypatch):
+    asyncio.run(checker.check('start: "c"'))
+    trial_processes(folder)[0].suspend()
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr("llmserve.instance.grammar_matcher._SILENCE_S", 0.01)
+        asyncio.run(checker.check('start: "d"'))
+    assert not trial_processes(folder)
+    asyncio.run(checker.check('start: "d"'))
+
+
+def test_stopped_processes_do_not_outlive_a_killed_owner(folder):
+    script = (
+        "from llmserve.instance.grammar_matcher import *; matchers = Matchers(sys.argv[1]); "
+        "kept = matchers.compile('start: /a+/', [], Limits(60, 1 << 30)); input('ready\\n')"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with psutil.Popen([sys.executable, "-c", script, folder], **pipes) as owner:
+        assert owner.stdout.readline() == b"ready\n"
+        family = owner.children(recursive=True)
+        for process in family:
+            process.suspend()
+        owner.kill()
+    try:
+        assert len(family) == 2
+        wait_until(lambda: all(map(is_gone, family)), timeout_s=20)
+    finally:
+        for process in family:
+            if not is_gone(process):
+                process.kill()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

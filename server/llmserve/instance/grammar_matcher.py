@@ -72,6 +72,7 @@ class Matchers:
         connection = self._connect()
         try:
             if not connection.poll(_SILENCE_S):
+                self.close()  # so that the next grammar gets a new process
                 raise TimeoutError("the process that runs llguidance does not answer")
             connection.recv()
         except EOFError:

@@ -8,6 +8,7 @@ Standard input is a socket, which brings a connection for each output. When it c
 may not have it.
 """
 
+import ctypes
 import os
 import pickle
 import resource
@@ -29,6 +30,8 @@ _TOKEN_ALLOWANCE_S = 0.025
 _MOST_ALLOWANCE_S = 0.5
 _LONGEST_CAUSE = 600
 _MOST_FORCED_TOKENS = 16
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 
 
 def load_tokens(model_dir: Path) -> LLTokenizer:
@@ -45,6 +48,7 @@ def load_tokens(model_dir: Path) -> LLTokenizer:
 
 
 def _serve(model_dir: Path) -> None:
+    _wake_when_orphaned()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the launcher
     tokens: LLTokenizer | str
     try:
@@ -57,10 +61,20 @@ def _serve(model_dir: Path) -> None:
         with Connection(descriptors[0]) as connection:
             if os.fork() == 0:
                 try:
+                    _wake_when_orphaned()
                     door.close()
                     _follow(connection, tokens)
                 finally:
                     os._exit(0)
+
+
+def _wake_when_orphaned() -> None:
+    """A stopped process would never see its socket close.
+
+    Not SIGKILL: the signal also comes when only the parent's thread ends, and an output goes on
+    without the process that forked it.
+    """
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
 
 
 def _follow(connection: Connection, tokens: LLTokenizer | str) -> None:
