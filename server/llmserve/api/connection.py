@@ -26,6 +26,7 @@ class Slots:
     """A connection with a request in progress has a slot. The others stay while there is room."""
 
     def __init__(self, count: int) -> None:
+        self.closed = False  # the server is draining
         self._count = count
         self._serving: set[Connection] = set()
         self._waiting: dict[Connection, None] = {}  # the longest first
@@ -96,6 +97,8 @@ class Connection(HttpToolsProtocol):
             transport.set_write_buffer_limits(_UNSENT_BYTES)
         self._receive_by_s = time.monotonic() + limits.HEADERS_S
         self._slots.add(self)
+        if self._slots.closed:  # its handshake outlasted the start of the drain, which missed it
+            self.shutdown()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._slots.leave(self)

@@ -60,6 +60,10 @@ class Server(uvicorn.Server):
                 connection.check_pace(now_s)
         return await super().on_tick(counter)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._slots.closed = True
+        await super().shutdown(sockets)
+
     def drop_connections(self) -> None:
         for connection in self._connections():
             connection.transport.abort()
