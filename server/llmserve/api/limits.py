@@ -13,7 +13,7 @@ MAX_STOP_TOKENS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_TOOLS = 128
-MAX_SCHEMA_BYTES = 256 * 2**10  # of `response_format`, and of all the tools together
+MAX_SCHEMA_BYTES = 256 * 2**10  # of `response_format`, all the tools, and each echoed field
 TOKENIZE_TOKENS = 131_072  # /tokenize goes this far even if the context is shorter
 
 # Of one front-end process.

@@ -31,9 +31,12 @@ from llmserve.api.schemas import (
     ToolMode,
     ToolReference,
 )
+from llmserve.api.tools import check_schema_size
 from llmserve.api.unsupported import unsupported
 from llmserve_planner.errors import LlmserveError
 
+# These are kept while the request lasts, and sent back in three events of a stream.
+_ECHOED = ("metadata", "reasoning", "text", "tool_choice")
 _LOGPROBS = "message.output_text.logprobs"
 _OWN_NAMES = {
     "messages": "input",
@@ -115,6 +118,8 @@ class ResponsesBody(GenerationBody, kw_only=True):
 
 def as_chat(body: ResponsesBody) -> ChatBody:
     _refuse_options(body)
+    for name in _ECHOED:
+        check_schema_size(getattr(body, name), name)
     shared = {name: getattr(body, name) for name in GenerationBody.__struct_fields__}
     if body.max_output_tokens is not None:
         shared["max_completion_tokens"] = body.max_output_tokens
