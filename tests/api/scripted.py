@@ -104,6 +104,7 @@ class ScriptedGateway:
         return b"vllm:generation_tokens_total 3.0\n"
 
     async def submit(self, requests, arrived_s):
+        self.arrived_s = arrived_s
         if self.refusal:
             raise self.refusal
         streams = [ScriptedStream(request, self.script(request), self) for request in requests]

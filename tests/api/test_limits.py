@@ -4,6 +4,7 @@ import json
 import socket
 import ssl
 import threading
+import time
 from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 
@@ -138,6 +139,16 @@ def test_stalled_requests_time_out_but_a_slow_reply_does_not(
     assert answer(waiting) == (200, None)
 
 
+def test_a_slow_upload_is_no_part_of_the_time_to_first_token(send, gateway):
+    whole = post(b"Expect: 100-continue\r\n")
+    connection = send(whole[:-1])
+    assert b"100 Continue" in connection.recv(4096)  # so the route has begun
+    before_end_s = time.monotonic()
+    connection.sendall(whole[-1:])
+    assert answer(connection) == (200, None)
+    assert gateway.arrived_s > before_end_s
+
+
 def test_over_the_limit_of_connections_only_probes_are_served(start, send, gateway):
     address = start(max_connections=2)
     gateway.pause_at = 0
@@ -228,6 +239,14 @@ def test_nesting_and_containers(http):
     assert with_extra("[" * (depth - 1) + "]" * (depth - 1)).status_code == 200
     assert "nested too deeply" in error_of(with_extra("[" * depth + "]" * depth))["message"]
     assert "arrays" in error_of(with_extra([[]] * limits.MAX_CONTAINERS))["message"]
+
+
+def test_what_a_response_echoes_is_bounded(http):
+    long = "a" * limits.MAX_SCHEMA_BYTES
+    fields = {"metadata": {"note": long}, "text": {"format": {"type": "text", "name": long}}}
+    for name, value in fields.items():
+        refused = http.post("/v1/responses", json={"input": "Hi", name: value})
+        assert error_of(refused)["param"] == name
 
 
 _TEXT = st.text('[]{}"\\é ', max_size=6)

@@ -89,18 +89,15 @@ class _Routes:
         self._grammars = GrammarChecker(text.model_dir)
 
     async def chat(self, request: Request) -> Response:
-        arrived_s = time.monotonic()
         job = await self._prepare(request, ChatBody, self._job_builder().chat)
         await self._check_grammar(job)
-        return Reply(ChatFormat(job), self._gateway, arrived_s)
+        return Reply(ChatFormat(job), self._gateway)
 
     async def completion(self, request: Request) -> Response:
-        arrived_s = time.monotonic()
         job = await self._prepare(request, CompletionBody, self._job_builder().completion)
-        return Reply(CompletionFormat(job), self._gateway, arrived_s)
+        return Reply(CompletionFormat(job), self._gateway)
 
     async def responses(self, request: Request) -> Response:
-        arrived_s = time.monotonic()
         builder = self._job_builder()
 
         def build(body: ResponsesBody) -> ResponsesFormat:
@@ -110,7 +107,7 @@ class _Routes:
         reply_format = await self._prepare(request, ResponsesBody, build)
         with errors_in_own_terms():
             await self._check_grammar(reply_format.job)
-        return Reply(reply_format, self._gateway, arrived_s)
+        return Reply(reply_format, self._gateway)
 
     async def tokenize(self, request: Request) -> Response:
         max_context = self._gateway.max_context

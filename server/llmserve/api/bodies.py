@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -12,6 +13,7 @@ from starlette.types import Receive
 
 from llmserve.api import limits
 from llmserve.api.errors import busy, client_left
+from llmserve.api.exchange import exchange_of
 from llmserve.api.parsing import read_body
 
 T = TypeVar("T")
@@ -45,6 +47,7 @@ class Bodies:
 
         try:
             raw = await read_body(request, hold)
+            exchange_of(request.scope).arrived_s = time.monotonic()
             if len(raw) <= _SMALL_BODY_BYTES:
                 return work(raw)
             return await self._in_thread(work, raw, request.receive)

@@ -33,5 +33,5 @@ class Gateway(Protocol):
     async def submit(self, requests: Sequence[Request], arrived_s: float) -> Sequence[Stream]:
         """Start all of an HTTP request's choices or none, under ids of the router's choice.
 
-        `arrived_s` is `time.monotonic()` when HTTP arrived. Raises `Unavailable` or `Overloaded`.
+        `arrived_s` is `time.monotonic()` at its body's end. Raises `Unavailable` or `Overloaded`.
         """

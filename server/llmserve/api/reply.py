@@ -36,18 +36,17 @@ Running = list[tuple[Choice, Stream]]
 class Reply(Response):
     """Opens the job's streams, and closes them however the exchange ends."""
 
-    def __init__(self, reply_format: Format, gateway: Gateway, arrived_s: float) -> None:
+    def __init__(self, reply_format: Format, gateway: Gateway) -> None:
         super().__init__()
         self._format = reply_format
         self._gateway = gateway
-        self._arrived_s = arrived_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job, exchange = self._format.job, exchange_of(scope)
         with ExitStack() as streams:
             # All are submitted before a byte is sent, so that a refusal has its own status.
             requests = [choice.request for choice in job.choices]
-            opened = await self._gateway.submit(requests, self._arrived_s)
+            opened = await self._gateway.submit(requests, exchange.arrived_s)
             for stream in opened:
                 streams.callback(stream.close)
             exchange.reply = self._format
