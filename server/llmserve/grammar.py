@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class GrammarChecker:
         self._matchers = Matchers(model_dir)
         self._threads = ThreadPoolExecutor(_CONCURRENT_TRIALS, "grammar")
         self._verdicts: dict[bytes, Future[str | None]] = {}  # the least recently used first
+        self._callers: Counter[Future[str | None]] = Counter()  # that wait for each
 
     async def check(self, grammar: str) -> None:
         """Raises `GrammarError` for a bad or huge grammar, and `OSError` if it cannot tell."""
@@ -39,19 +41,30 @@ class GrammarChecker:
             )
         key = hashlib.sha256(source).digest()
         verdict = self._verdicts.pop(key, None)
-        if verdict is None or (verdict.done() and verdict.exception()):
+        if verdict is None or verdict.cancelled() or (verdict.done() and verdict.exception()):
             verdict = self._threads.submit(self._refusal, grammar)
         self._verdicts[key] = verdict
         if len(self._verdicts) > _KEPT_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]
-        if not verdict.done():  # shielded, as other requests may be waiting for the same verdict
-            await asyncio.shield(asyncio.wrap_future(verdict))
+        if not verdict.done():
+            await self._wait(verdict)
         if refusal := verdict.result():
             raise GrammarError(refusal)
 
     def close(self) -> None:
         """End its process now. Otherwise that ends with this one."""
         self._matchers.close()
+
+    async def _wait(self, verdict: Future[str | None]) -> None:
+        """A trial that has not begun is dropped when the last of its callers leaves."""
+        self._callers[verdict] += 1
+        try:
+            await asyncio.shield(asyncio.wrap_future(verdict))
+        finally:
+            self._callers[verdict] -= 1
+            if not self._callers[verdict]:
+                del self._callers[verdict]
+                verdict.cancel()
 
     def _refusal(self, grammar: str) -> str | None:
         state = self._matchers.compile(grammar, [], _LIMITS).state()

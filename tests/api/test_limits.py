@@ -17,7 +17,9 @@ from llmserve.api.app import create_app
 from llmserve.api.errors import ApiError
 from llmserve.api.settings import HttpSettings
 from llmserve.api.tls import read_pem
+from llmserve.grammar import GrammarChecker
 from tests.api.scripted import (
+    HELLO,
     MODEL,
     WAIT_S,
     error_of,
@@ -229,6 +231,34 @@ def test_waiting_bodies_are_bounded_and_abandoned_ones_skipped(
     wait_until(lambda: "client_left" in log())
     assert "second" not in seen
     assert complete(user="a" * 600_000).status_code == 200
+
+
+def test_a_schema_is_not_tried_once_its_client_has_left(
+    gateway, smollm_text, send, monkeypatch, log
+):
+    tried, go_on = [], threading.Event()
+
+    def slow_trial(checker, grammar):
+        tried.append(grammar)
+        assert go_on.wait(WAIT_S)
+
+    def ask(word):
+        schema = {"type": "json_schema", "json_schema": {"schema": {"const": word}}}
+        request = post(messages=HELLO, response_format=schema)
+        return send(request.replace(b"/completions", b"/chat/completions", 1), address)
+
+    monkeypatch.setattr(GrammarChecker, "_refusal", slow_trial)
+    monkeypatch.setattr("llmserve.grammar._CONCURRENT_TRIALS", 1)
+    app = create_app(gateway, smollm_text, MODEL, HttpSettings(log_requests=True))
+    with serving(app) as address:
+        first = ask("first")
+        wait_until(lambda: tried)
+        ask("abandoned").close()
+        wait_until(lambda: "client_left" in log(), WAIT_S)
+        go_on.set()
+        assert [answer(first), answer(ask("third"))] == [(200, None)] * 2
+        assert not any("abandoned" in grammar for grammar in tried)
+        assert answer(ask("abandoned")) == (200, None)
 
 
 def test_nesting_and_containers(http):

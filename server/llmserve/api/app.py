@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from llmserve.api.api_key import ApiKeys
-from llmserve.api.bodies import Bodies
-from llmserve.api.errors import ApiError, as_api_error, json_response
+from llmserve.api.bodies import Bodies, disconnect
+from llmserve.api.errors import ApiError, as_api_error, client_left, json_response
 from llmserve.api.exchange import TrackExchanges, exchange_of
 from llmserve.api.formats import ChatFormat, CompletionFormat
 from llmserve.api.gate import Gate
@@ -22,7 +22,7 @@ from llmserve.api.jobs import Job, JobBuilder
 from llmserve.api.page import page_response
 from llmserve.api.parsing import BodyT, check_model, parse_body
 from llmserve.api.prompts import tokenize
-from llmserve.api.reply import Reply
+from llmserve.api.reply import Reply, run_all
 from llmserve.api.reply_shape import schema_refusal
 from llmserve.api.responses_format import ResponsesFormat
 from llmserve.api.responses_request import ResponsesBody, as_chat, errors_in_own_terms
@@ -90,7 +90,7 @@ class _Routes:
 
     async def chat(self, request: Request) -> Response:
         job = await self._prepare(request, ChatBody, self._job_builder().chat)
-        await self._check_grammar(job)
+        await self._check_grammar(job, request)
         return Reply(ChatFormat(job), self._gateway)
 
     async def completion(self, request: Request) -> Response:
@@ -106,7 +106,7 @@ class _Routes:
 
         reply_format = await self._prepare(request, ResponsesBody, build)
         with errors_in_own_terms():
-            await self._check_grammar(reply_format.job)
+            await self._check_grammar(reply_format.job, request)
         return Reply(reply_format, self._gateway)
 
     async def tokenize(self, request: Request) -> Response:
@@ -150,11 +150,13 @@ class _Routes:
 
         return await self._bodies.process(request, parse_and_build)
 
-    async def _check_grammar(self, job: Job) -> None:
+    async def _check_grammar(self, job: Job, request: Request) -> None:
         if job.shape.grammar is None:
             return
         try:
-            await self._grammars.check(job.shape.grammar)
+            check = self._grammars.check(job.shape.grammar)
+            if not await run_all([check], until=[disconnect(request.receive)]):
+                raise client_left()
         except GrammarError as error:
             raise schema_refusal(str(error), job.shape) from None
         except OSError as error:

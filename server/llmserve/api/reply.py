@@ -56,7 +56,7 @@ class Reply(Response):
                 return
             parts: list[list[Part]] = [[] for _ in running]
             work = (_collect(*each, parts[each[0].index], exchange) for each in running)
-            if not await _run_all(work, until=[disconnect(receive)]):
+            if not await run_all(work, until=[disconnect(receive)]):
                 return
 
         def whole() -> Response:
@@ -81,7 +81,7 @@ class _EventSender:
         await self._send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
         try:
             work = (self._forward(choice, stream) for choice, stream in running)
-            if await _run_all(work, until=[disconnect(receive), self._ping()]):
+            if await run_all(work, until=[disconnect(receive), self._ping()]):
                 await self._end(self._format.closing())
         except Exception as error:  # the status has gone out already
             failure = as_api_error(error)
@@ -142,7 +142,7 @@ async def _collect(choice: Choice, stream: Stream, parts: list[Part], exchange: 
     raise _cut_short()
 
 
-async def _run_all(
+async def run_all(
     work: Iterable[Coroutine[Any, Any, None]], until: list[Coroutine[Any, Any, None]]
 ) -> bool:
     """Whether all the work ended before any of `until` did. The first failure is raised."""
