@@ -5,6 +5,7 @@
 # two Zen 5 cores. The other rates are assumed: with AMX, a fifth of its bf16 peak, and on Ice Lake,
 # which has no bf16, half of its float32 peak. Calibration replaces the speeds and `runtime_mb`.
 # On a CPU with none of the flags in `bf16_needs`, weights and KV are float32, at twice the size.
+# On one with none of those in `cpu_needs`, the back end does not start.
 format: 1
 
 torch:
@@ -31,6 +32,7 @@ torch:
     conversion_unit_bytes: 0
 
 zentorch:
+  cpu_needs: {avx512f: AVX-512}
   bf16_needs: &bf16 [avx512_bf16, amx_bf16, bf16]
   int8_gmacs: {avx2: 10, avx512vnni: 80, avx512vnni/zen5: 140, avx512vnni/icelake: 48,
                neon: 15, portable: 3}
@@ -44,6 +46,7 @@ zentorch:
     runtime_mb: 1500        # the compiler stays in memory
 
 ipex:
+  cpu_needs: {avx2: AVX2}
   bf16_needs: [avx512bw]
   int8_gmacs: {avx2: 10, avx512vnni: 60, avx512vnni/zen5: 90, avx512vnni/icelake: 48,
                avx512vnni/sapphirerapids: 310, avx512vnni/emeraldrapids: 300,
@@ -58,6 +61,7 @@ ipex:
     runtime_mb: 1800        # measured with PyPI's torch 2.8, which loads CUDA's libraries
 
 vllm:
+  cpu_needs: {avx2: AVX2, asimd: Arm}
   bf16_needs: *bf16
   int8_gmacs: {avx2: 10, avx512vnni: 100, avx512vnni/zen5: 180, avx512vnni/icelake: 48,
                avx512vnni/sapphirerapids: 310, avx512vnni/emeraldrapids: 300,

@@ -53,6 +53,7 @@ def test_up_adopts_a_plan_from_a_file_or_from_flags(llmserve, model, monkeypatch
         ("plan --machine m7a.8xlage", "Did you mean aws/m7a.8xlarge"),
         ("plan --machine m7a.large --sysroot /", "Give one"),
         ("plan --machine m7a.large --save-profile p", "measures this machine"),
+        ("plan --machine c6a.large --backend zentorch --model Qwen3-8B", "needs AVX-512"),
         ("plan --machine box --machines lost.csv", "Cannot read the machines file"),
         ("sweep --machine m7a.large", "Leave out --machine"),
     ],

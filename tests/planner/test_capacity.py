@@ -153,6 +153,15 @@ def test_each_size_that_fails_has_its_reason():
     }
 
 
+def test_a_back_end_is_not_offered_a_cpu_that_it_cannot_run_on():
+    offers = {name: ALL[name] for name in ("aws/c7g.xlarge", "aws/c6a.xlarge", "aws/m8a.xlarge")}
+    answer = ask(offers, backend="zentorch", rate_per_s=0.01, ttft_s=60.0, tpot_s=5.0, top=3)
+    assert [one.machine for one in answer.options] == ["aws/m8a.xlarge"]
+    assert [one.reason for one in answer.others] == ["CPU", "CPU"]
+    with pytest.raises(LlmserveError, match="ipex back end needs AVX2"):
+        ask(offers, backend="ipex", selection=Selection(architectures=["arm"]))
+
+
 def test_a_default_target_gives_way_only_if_no_size_meets_it():
     slow = {"aws/r6a.large": ALL["aws/r6a.large"]}
     relaxed = ask(slow, "Llama-3.1-8B", rate_per_s=1e-3, tpot_s=None, ttft_s=600.0)

@@ -18,6 +18,7 @@ from llmserve_planner.cloud.capacity_search import (
     quickest_times,
 )
 from llmserve_planner.cloud.capacity_size import Size, make_sizes
+from llmserve_planner.cloud.hardware import missing_instructions
 from llmserve_planner.cloud.offers import Offer
 from llmserve_planner.deployment import Bounds
 from llmserve_planner.errors import LlmserveError
@@ -36,20 +37,16 @@ def find_capacity(
 ) -> Answer:
     """`config` is the model's config.json. If nothing will do, the error says what would."""
     request, selected = question.request, question.selection.apply(offers)
-    priced = [offer for offer in selected if offer.usd_per_hour is not None]
-    if not priced:
-        raise LlmserveError(
-            f"There is no price to rank by for {', '.join(one.name for one in selected)}. Give "
-            "usd_per_hour in a --machines file, or use `llmserve plan --machine`."
-        )
-    sizes = make_sizes(request, config, priced)
+    if not (ranked := [offer for offer in selected if not _unranked(offer, request)]):
+        raise _nothing_to_rank(selected, request)
+    sizes = make_sizes(request, config, ranked)
     fleets, shown = _solve(question, sizes)
     others = [_passed_over(fleet, question.spare) for fleet in fleets if fleet not in shown]
     others.sort(key=lambda one: (one.least_usd_per_hour or 0, offers[one.machine].usd_per_hour))
     others += [
-        PassedOver(machine=offer.name, reason="no price", stage="bounded")
+        PassedOver(machine=offer.name, reason=reason, stage="bounded")
         for offer in selected
-        if offer.usd_per_hour is None
+        if (reason := _unranked(offer, request))
     ]
     bounds, traffic = fleets[0].bounds, sizes[0].traffic
     firm_s = {name: own for name, own in bounds._asdict().items() if math.isfinite(own)}
@@ -72,7 +69,26 @@ def find_capacity(
         spare=question.spare,
         options=[describe_rental(fleet, question) for fleet in shown],
         others=others,
-        notes=list(explain(question, shown, priced)),
+        notes=list(explain(question, shown, ranked)),
+    )
+
+
+def _unranked(offer: Offer, request: PlanRequest) -> Reason | None:
+    if missing_instructions(offer, request.backend):
+        return "CPU"
+    return "no price" if offer.usd_per_hour is None else None
+
+
+def _nothing_to_rank(selected: Sequence[Offer], request: PlanRequest) -> LlmserveError:
+    if unpriced := [offer.name for offer in selected if _unranked(offer, request) == "no price"]:
+        return LlmserveError(
+            f"There is no price to rank by for {', '.join(unpriced)}. Give usd_per_hour in a "
+            "--machines file, or use `llmserve plan --machine`."
+        )
+    return LlmserveError(
+        f"The {request.backend} back end needs "
+        f"{missing_instructions(selected[0], request.backend)}, which none of the chosen machines "
+        "has. Change the filters, or use --backend native."
     )
 
 
@@ -136,7 +152,7 @@ def _nearest(
             among = make_sizes(own, config, [size.offer for size in sizes])
             yield from tried(Remedy({"weights": weights} | changes), own, among)
         if question.selection:
-            every = [offer for offer in offers.values() if offer.usd_per_hour is not None]
+            every = [offer for offer in offers.values() if not _unranked(offer, request)]
             own = replace(request, **changes)
             change = f"{Remedy(changes)}, and without" if changes else "without"
             yield from tried(f"{change} {question.selection}", own, make_sizes(own, config, every))
@@ -179,7 +195,7 @@ def _refusal(
     among = f" of {question.selection}" if question.selection else ""
     lines = [f"No machine{among} can serve this. Of {format_count(len(others), 'size')}:"]
     lines += [f"  {line}" for line in words.passed_over(others, targets).values()]
-    if all(other.reason in ("memory", "no price") for other in others):
+    if all(other.reason in ("CPU", "memory", "no price") for other in others):
         roomiest = max(sizes, key=lambda size: size.budget.total_bytes)
         lines.append(
             f"The weights take {format_bytes(roomiest.hardware.costs.footprint.weights_bytes)} "

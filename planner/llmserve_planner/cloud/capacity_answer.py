@@ -8,7 +8,7 @@ from llmserve_planner.plan import BackendName, KvFormat, Targets, WeightFormat, 
 
 FORMAT: Final = 1
 
-Reason = Literal["memory", "time per token", "TTFT", "dearer", "no price"]
+Reason = Literal["CPU", "memory", "time per token", "TTFT", "dearer", "no price"]
 # How far a size was looked into: as one ideal instance, layout by layout, or in simulation.
 Stage = Literal["bounded", "estimated", "simulated"]
 

@@ -99,6 +99,7 @@ def legend(answer: Answer) -> Iterator[str]:
 def passed_over(others: Sequence[PassedOver], targets: Targets) -> dict[Reason, str]:
     """A line for each reason, which starts with its number of sizes."""
     causes: dict[Reason, str] = {
+        "CPU": "a CPU on which this back end does not run",
         "memory": "too little memory",
         "time per token": f"over {format_seconds(targets.tpot_s or 0)} a token, at any count",
         "TTFT": f"a p95 TTFT over {format_seconds(targets.ttft_s or 0)}, at any count",

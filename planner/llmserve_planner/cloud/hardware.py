@@ -96,6 +96,15 @@ def has_amx(offer: Offer) -> bool:
     return "amx_int8" in (_processor(offer).flags or ())
 
 
+def missing_instructions(offer: Offer, backend: BackendName) -> str | None:
+    """What the back end needs in order to start, if the offer's CPU lacks it."""
+    needs: dict[str, str] = load_config("backends").get(backend, {}).get("cpu_needs", {})
+    flags = _processor(offer).flags
+    if not needs or flags is None or flags & needs.keys():
+        return None
+    return " or ".join(needs.values())
+
+
 def _processor(offer: Offer) -> Processor:
     if offer.captured_machine:
         return offer.captured_machine.processor

@@ -9,7 +9,7 @@ from llmserve import hub
 from llmserve.cli.plan_flags import PlanFlags
 from llmserve.cli.speeds import with_backend_of
 from llmserve_planner.adoption import for_machine
-from llmserve_planner.cloud.hardware import offer_machine, offer_profile
+from llmserve_planner.cloud.hardware import missing_instructions, offer_machine, offer_profile
 from llmserve_planner.cloud.offers import catalogue
 from llmserve_planner.cloud.user_machines import find_offer, load_offers
 from llmserve_planner.cloud.user_profiles import with_profile
@@ -45,6 +45,11 @@ def plan_for_machine(
         seen = read_profile(flags.profile)
         offer = with_profile(offer, seen, notes)
         request = with_backend_of(seen, flags, request)
+    if needed := missing_instructions(offer, request.backend):
+        raise LlmserveError(
+            f"The {request.backend} back end needs {needed}, which {offer.name} lacks. Choose "
+            "another machine, or use --backend native."
+        )
     machine = offer_machine(offer)
     outcome = make_plan(request, config, machine, offer_profile(offer, request.backend))
     if hub.local_path(model):
