@@ -107,6 +107,7 @@ class Deployment:
         self.slots = sum(unit.max_batch for unit in units)
         self.margin = rate_margin(units[0].spread)
         self._results: dict[tuple[int, float | None, float], Service] = {}
+        self._missed_ttfts_s: dict[tuple[int, float | None, float], float] = {}
 
     def play(self, load: Load, seed: int = 0) -> list[Served]:
         """Exactly this load, on every instance."""
@@ -169,6 +170,8 @@ class Deployment:
     ) -> Service | None:
         if known := self._results.get(key := (clients, rate_per_s, slowdown)):
             return known
+        if give_up_s <= self._missed_ttfts_s.get(key, -math.inf):
+            return None
         traffic = self.traffic
         units, share = self._played(_PLAYED_UNDER_RATE if rate_per_s else _PLAYED_UNDER_CLIENTS)
         slots = sum(unit.max_batch for unit in units)
@@ -183,6 +186,7 @@ class Deployment:
             load = make_load(traffic.lengths, count, clients=clients)
         served = simulate(units, load, self._request_s, slowdown, give_up_s)
         if served is None:
+            self._missed_ttfts_s[key] = give_up_s
             return None
         service = summarise(served, load.clients)
         whole = (rate_per_s or 0) * traffic.output_tokens or service.output_tokens_per_s / share

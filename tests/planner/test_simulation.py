@@ -12,7 +12,7 @@ from llmserve.engine.scheduler import Scheduler
 from llmserve.engine.sequence import Sequence
 from llmserve.instance.messages import Request
 from llmserve_planner.cost import Curve, StepCost
-from llmserve_planner.deployment import Deployment
+from llmserve_planner.deployment import TTFT, Bounds, Deployment
 from llmserve_planner.estimate import estimate
 from llmserve_planner.load import Load, Served, summarise
 from llmserve_planner.simulated_instance import Unit
@@ -146,6 +146,15 @@ def test_a_few_instances_stand_for_many():
     assert deployment.capacity_tokens_per_s == pytest.approx(whole.output_tokens_per_s, rel=0.03)
     whole = simulated(units, make_load(traffic.lengths, 1000, rate_per_s=60), 1e-4)
     assert 0.95 * whole.ttft_p95_s <= deployment.serve(60).ttft_p95_s <= 1.5 * whole.ttft_p95_s
+
+
+def test_a_hopeless_run_is_played_once_and_binds_no_looser_target(monkeypatch):
+    deployment = Deployment([Unit(COST, 8, 256, 8192)], Traffic.alike(128, 8), 1e-4)
+    assert deployment.missed(Bounds(0.01, 1), 1.0) == TTFT
+    with monkeypatch.context() as patch:
+        patch.delattr("llmserve_planner.deployment.simulate")
+        assert deployment.missed(Bounds(0.01, 1), 1.0) == TTFT
+    assert deployment.missed(Bounds(10, 1), 1.0) is None
 
 
 def test_a_back_end_that_cannot_mix_or_chunk_stalls_its_streams():
