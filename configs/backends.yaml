@@ -1,8 +1,8 @@
 # What the other back ends cost where they have not been measured. engine.yaml explains the fields.
 #
-# They all run bf16 weights, so `int8_gmacs` serves only to cap `bf16_gmacs` by kind of CPU. The
-# Zen 5 rates and `max_core_gb_s` are worked back from SmolLM2-1.7B's prefill and decode speeds on
-# two Zen 5 cores. The other rates are assumed: with AMX, a fifth of its bf16 peak, and on Ice Lake,
+# They all run bf16 weights, so `int8_gmacs` is their rate for those, by kind of CPU. The Zen 5
+# rates and `max_core_gb_s` are worked back from SmolLM2-1.7B's prefill and decode speeds on two
+# Zen 5 cores. The other rates are assumed: with AMX, a fifth of its bf16 peak, and on Ice Lake,
 # which has no bf16, half of its float32 peak. Calibration replaces the speeds and `runtime_mb`.
 # On a CPU with none of the flags in `bf16_needs`, weights and KV are float32, at twice the size.
 # On one with none of those in `cpu_needs`, the back end does not start.
@@ -11,7 +11,6 @@ format: 1
 torch:
   int8_gmacs: {avx2: 10, avx512vnni: 60, avx512vnni/zen5: 100, avx512vnni/icelake: 48,
                neon: 15, portable: 3}
-  bf16_gmacs: 100
   attention_share: &attention {avx2: 0.3, avx512vnni: 0.3, neon: 0.3, portable: 0.3}
   max_core_gb_s: 5
   costs: &costs
@@ -36,7 +35,6 @@ zentorch:
   bf16_needs: &bf16 [avx512_bf16, amx_bf16, bf16]
   int8_gmacs: {avx2: 10, avx512vnni: 80, avx512vnni/zen5: 140, avx512vnni/icelake: 48,
                neon: 15, portable: 3}
-  bf16_gmacs: 140
   attention_share: *attention
   max_core_gb_s: 15
   costs:
@@ -51,7 +49,6 @@ ipex:
   int8_gmacs: {avx2: 10, avx512vnni: 60, avx512vnni/zen5: 90, avx512vnni/icelake: 48,
                avx512vnni/sapphirerapids: 310, avx512vnni/emeraldrapids: 300,
                avx512vnni/graniterapids: 350, neon: 15, portable: 3}
-  bf16_gmacs: 350
   attention_share: *attention
   max_core_gb_s: 15
   costs:
@@ -66,7 +63,6 @@ vllm:
   int8_gmacs: {avx2: 10, avx512vnni: 100, avx512vnni/zen5: 180, avx512vnni/icelake: 48,
                avx512vnni/sapphirerapids: 310, avx512vnni/emeraldrapids: 300,
                avx512vnni/graniterapids: 350, neon: 15, portable: 3}
-  bf16_gmacs: 350
   attention_share: *attention
   max_core_gb_s: 13
   costs:

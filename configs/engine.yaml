@@ -27,7 +27,10 @@ native:
     avx512vnni: 150
     neon: 90
     portable: 10
-  bf16_gmacs: 40            # never more than the int8 rate
+  # Of the int8 rate. bf16 weights are multiplied in float32, taken at 78% of its peak: that is 16
+  # multiply-adds a cycle on a Zen core with AVX2, and a quarter of int8's with VNNI or NEON.
+  bf16_share: {avx2: 0.444, avx2/zen1: 0.67, avx2/zen2: 0.67, avx512vnni: 0.33, neon: 0.33,
+               portable: 1.0}
   attention_share: {avx2: 0.35, avx512vnni: 0.35, neon: 0.55, portable: 1.0}  # of the int8 rate
   max_core_gb_s: 16         # a core that multiplies as it reads falls short of a pure read
   costs:

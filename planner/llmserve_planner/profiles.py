@@ -98,8 +98,11 @@ def estimate_profile(
     hardware = _estimate_hardware(family)
     backends = load_config("engine") | load_config("backends")
     table, kernels = backends[backend], _kernel_set(processor)
-    rates = table["int8_gmacs"]
-    int8_gmacs = rates.get(f"{kernels}/{hardware.name}", rates[kernels])
+
+    def for_this_cpu(figures: dict[str, float]) -> float:
+        return figures.get(f"{kernels}/{hardware.name}", figures[kernels])
+
+    int8_gmacs = for_this_cpu(table["int8_gmacs"])
     if backend == "native" and family and kernels == _kernel_set(family.processor()):
         efficiency = load_config("cpu_families")["native_efficiency"]
         int8_gmacs = round(family.ghz * family.macs_per_cycle * efficiency)
@@ -107,7 +110,7 @@ def estimate_profile(
     profile = BackendProfile(
         kernels=kernels,
         int8_gmacs=int8_gmacs,
-        bf16_gmacs=min(table["bf16_gmacs"], int8_gmacs),
+        bf16_gmacs=round(int8_gmacs * for_this_cpu(table.get("bf16_share", {kernels: 1}))),
         attention_gmacs=int8_gmacs * table["attention_share"][kernels],
         max_core_gb_s=table["max_core_gb_s"],
         widening=1 if not bf16_needs or bf16_needs & (processor.flags or set()) else 2,

@@ -52,6 +52,12 @@ def test_every_size_is_a_whole_machine_with_a_dated_price():
         assert date.fromisoformat(offer.price_date).year >= 2026
 
 
+def test_the_bf16_rate_follows_the_cores_float32_peak():
+    for name, peak_gmacs in {"c6a": 16 * 3.6, "c7g": 16 * 2.6, "c8a": 32 * 4.5}.items():
+        rate = offer_profile(OFFERS[f"aws/{name}.xlarge"], "native").backend.bf16_gmacs
+        assert 0.7 < rate / peak_gmacs < 0.85, name
+
+
 def test_the_tables_carry_their_credit():
     for name in ("cloud_instances.csv", "cloud_hosts.yaml", "cpu_families.yaml", "llama_cpp.yaml"):
         assert "Spare Cores" in config_text(name)
