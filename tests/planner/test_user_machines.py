@@ -49,6 +49,11 @@ def box(**changes):
     return sheet({key: value for key, value in (BOX | changes).items() if value is not None})
 
 
+def test_a_name_is_found_however_its_accents_are_encoded(load):
+    offers, _ = load(box(name="zu\u0308rich"))
+    assert find_offer("Z\u00fcrich", offers).cores == 64
+
+
 def test_the_examples_agree_and_their_hardware_reaches_the_cost_model(load):
     offers, notes = load((EXAMPLES / "machines.csv").read_text())
     assert (offers, "") == load((EXAMPLES / "machines.yaml").read_text(), suffix=".yaml")

@@ -88,7 +88,8 @@ class _Names:
 
 def _key(name: str) -> str:
     """Azure's own price lists leave out "Standard_", and have spaces for underscores."""
-    return re.sub(r"(?<![^/])standard_", "", name.strip().casefold().replace(" ", "_"))
+    plain = normalize("NFKC", name).strip().casefold()
+    return re.sub(r"(?<![^/])standard_", "", plain.replace(" ", "_"))
 
 
 def _suggestion(name: str, offers: Mapping[str, Offer]) -> str:
