@@ -2,7 +2,8 @@
 
 Its columns are instance, model, prompt_tokens, output_tokens and metric (prefill_tok_s or
 decode_tok_s), and optionally cores_used, weight_bytes and value. Predictions come from the stored
-profile, and nothing is fitted. Where `value` is filled in, the errors go to standard error.
+profile, and nothing is fitted. Where `value` is filled in, the errors go to standard error. A row
+of an unknown instance is printed without a prediction, and the exit status is then 1.
 """
 
 import argparse
@@ -12,8 +13,8 @@ import io
 import re
 import signal
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -71,13 +72,30 @@ def predict(runs: Sequence[Run], constants: Mapping[str, llama_cpp.Constants]) -
 
 
 def read_runs(path: Path, offers: Mapping[str, Offer]) -> tuple[Table, list[Run]]:
+    table = _read_table(path)
+    with naming(path):
+        return table, _runs(table, offers)
+
+
+def _read_table(path: Path) -> Table:
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise LlmserveError(f"Cannot read {path}: {error.strerror}. Give a CSV file.") from error
     with naming(path):
-        table = _table(decode(raw))
-        return table, _runs(table, offers)
+        return _table(decode(raw))
+
+
+def _unknown_instances(table: Table, offers: Mapping[str, Offer]) -> dict[int, str]:
+    """For each line that has one, what is wrong with it."""
+    problems = {}
+    for name, cells in group_by(table.column("instance"), lambda cell: cell.text).items():
+        try:
+            find_offer(name, offers)
+        except LlmserveError as error:
+            lines = [cell.line for cell in cells]
+            problems |= dict.fromkeys(lines, f"{name_lines(lines)}: {error}")
+    return problems
 
 
 def _plain(name: str) -> str:
@@ -211,14 +229,16 @@ def error_table(runs: Sequence[Run], predicted: Sequence[float]) -> str:
     return "\n".join(lines)
 
 
-def _with_predictions(table: Table, predicted: Sequence[float]) -> str:
-    """An earlier `predicted` column is replaced."""
+def _with_predictions(table: Table, predicted: Sequence[float], without: Collection[int]) -> str:
+    """`without` are the lines that have none. An earlier `predicted` column is replaced."""
     kept = [index for index, name in enumerate(table.header) if _plain(name) != "predicted"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*(table.header[index] for index in kept), "predicted"])
-    for (_, cells), speed in zip(table.rows, predicted, strict=True):
-        writer.writerow([*(cells[index] for index in kept), f"{speed:.4f}"])
+    speeds = iter(predicted)
+    for line, cells in table.rows:
+        speed = "" if line in without else f"{next(speeds):.4f}"
+        writer.writerow([*(cells[index] for index in kept), speed])
     return text.getvalue()
 
 
@@ -239,14 +259,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     flags = parser.parse_args(arguments)
     try:
-        table, runs = read_runs(flags.file, load_offers(flags.machines, note=_note))
+        offers, table = load_offers(flags.machines, note=_note), _read_table(flags.file)
+        unknown = _unknown_instances(table, offers)
+        known = replace(table, rows=[row for row in table.rows if row[0] not in unknown])
+        with naming(flags.file):
+            runs = _runs(known, offers)
         predicted = predict(runs, llama_cpp.stored_constants())
     except LlmserveError as error:
         sys.exit(str(error))
-    sys.stdout.buffer.write(_with_predictions(table, predicted).encode())
+    sys.stdout.buffer.write(_with_predictions(table, predicted, unknown).encode())
     sys.stdout.flush()
     if any(run.value for run in runs):
         _note(error_table(runs, predicted))
+    if problems := dict.fromkeys(unknown.values()):
+        sys.exit("\n".join(f"No prediction for {flags.file}, {text}" for text in problems))
 
 
 if __name__ == "__main__":

@@ -99,6 +99,14 @@ def test_other_columns_are_kept_and_an_old_prediction_is_replaced(accuracy):
     assert speeds(rows) == pytest.approx(speeds(accuracy(FILE)[0])[:1], rel=0.01)
 
 
+def test_an_unknown_instance_costs_only_its_own_rows(accuracy, capsys):
+    clean, _ = accuracy(FILE)
+    with pytest.raises(SystemExit, match=r"No prediction .* lines 2, 3: 'aws/t3.micro'"):
+        accuracy(FILE.replace("c6a.12xlarge", "t3.micro"))
+    rows = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert [row["predicted"] for row in rows] == ["", "", clean[2]["predicted"]]
+
+
 def test_fewer_threads_are_slower(accuracy):
     few, full = (speeds(accuracy(FILE.replace(",24,", f",{n},"))[0])[0] for n in (6, 24))
     assert 3 < full / few < 4
