@@ -162,6 +162,13 @@ def test_a_back_end_is_not_offered_a_cpu_that_it_cannot_run_on():
         ask(offers, backend="ipex", selection=Selection(architectures=["arm"]))
 
 
+def test_the_notes_ask_for_a_profile_of_this_model_and_name_own_prices():
+    own = replace(ALL["aws/c8a.large"], name="box", provider="own", region="", price_date="")
+    notes = " ".join(ask({"box": own}, weights="int4", rate_per_s=0.01).notes)
+    assert f"llmserve plan --model {MODEL} --weights int4 --save-profile FILE" in notes
+    assert "Prices: yours, undated." in notes
+
+
 def test_a_default_target_gives_way_only_if_no_size_meets_it():
     slow = {"aws/r6a.large": ALL["aws/r6a.large"]}
     relaxed = ask(slow, "Llama-3.1-8B", rate_per_s=1e-3, tpot_s=None, ttft_s=600.0)
@@ -171,7 +178,7 @@ def test_a_default_target_gives_way_only_if_no_size_meets_it():
 
 
 def test_the_nearest_target_that_is_offered_works():
-    with pytest.raises(LlmserveError, match="a p95 TTFT over 1 ms") as refusal:
+    with pytest.raises(LlmserveError, match=r"(?s)a p95 TTFT over 1 ms.*With no queue") as refusal:
         ask(ttft_s=0.001, rate_per_s=0.01)
     line = next(one for one in str(refusal.value).splitlines() if "--ttft" in one)
     target = line.split()[1].rstrip(":")

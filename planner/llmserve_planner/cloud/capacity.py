@@ -26,7 +26,7 @@ from llmserve_planner.plan import Targets, Workload
 from llmserve_planner.remedies import ROUND_FIGURES, Changes, Remedy, smaller_weights
 from llmserve_planner.request import PlanRequest
 from llmserve_planner.targets import given_targets, relaxed_targets, wanted_targets
-from llmserve_planner.units import format_bytes, format_count
+from llmserve_planner.units import format_bytes, format_count, format_seconds
 
 _ROOM_TO_QUEUE = 1.1  # a target near the idle time takes an absurd count
 _FIGURES_TRIED = (2, 5, 8)  # among the round ones above that: each about twice the last
@@ -201,6 +201,11 @@ def _refusal(
             f"The weights take {format_bytes(roomiest.hardware.costs.footprint.weights_bytes)} "
             f"before any KV, and {roomiest.offer.name} has the most room, "
             f"{format_bytes(roomiest.budget.total_bytes)}."
+        )
+    elif idle := _closest(sizes, wanted_targets(question.request), Bounds()):
+        lines.append(
+            f"With no queue at all, the closest has a p95 TTFT of about "
+            f"{format_seconds(idle.ttft_s)} and takes {format_seconds(idle.tpot_s)} a token."
         )
     if remedies := [f"  {text}" for text in nearest]:
         lines += ["The nearest that would work, by estimates:", *remedies]

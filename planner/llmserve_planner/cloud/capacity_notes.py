@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from llmserve_planner.cloud.capacity_fleet import Fleet
 from llmserve_planner.cloud.capacity_question import Question, time_flag
 from llmserve_planner.cloud.offers import CREDIT, Offer, catalogue
+from llmserve_planner.cloud.user_machines import OWN_PROVIDER
 from llmserve_planner.deployment import Bounds
 from llmserve_planner.notes import amx_note, basis_note
 from llmserve_planner.targets import DEFAULT_TARGETS
@@ -62,8 +63,7 @@ def _basis_notes(question: Question, shown: Sequence[Fleet]) -> Iterator[str]:
             f"Estimated, not measured: llmserve has not run on {which}. Measurements of llama.cpp "
             "on cloud machines test how speed scales with hardware, but our own engine's "
             "efficiency is known only on the CPUs where it has run. Before you commit, rent one, "
-            "run `llmserve plan --save-profile FILE` there, and name that profile in a "
-            "--machines file."
+            f"run `{question.profile_command}` there, and name that profile in a --machines file."
         )
 
 
@@ -72,8 +72,11 @@ def _price_notes(offers: Sequence[Offer]) -> Iterator[str]:
 
     def source(offer: Offer) -> str:
         listed = offer.name in shipped and shipped[offer.name].usd_per_hour == offer.usd_per_hour
-        where = " ".join(filter(None, (offer.provider, offer.region)))
-        return f"{'' if listed else 'yours for '}{where}, {offer.price_date or 'undated'}"
+        provider = "" if offer.provider == OWN_PROVIDER else offer.provider
+        where = " ".join(filter(None, (provider, offer.region)))
+        if not listed:
+            where = f"yours for {where}" if where else "yours"
+        return f"{where}, {offer.price_date or 'undated'}"
 
     sources = "; ".join(dict.fromkeys(map(source, offers)))
     yield f"Prices: {sources}. In the catalogue, {CREDIT[0].lower()}{CREDIT[1:]}"

@@ -48,21 +48,36 @@ class Question:
         request = self.request
         flags = {
             "machine": machine,
-            "model": request.model,
+            **self._model_flags,
             "rate": f"{rate_per_s:g}",
             "ttft": time_flag(bounds.ttft_s),
             "tpot": time_flag(bounds.tpot_s),
             "workload": request.workload,
             "prompt-tokens": request.prompt_tokens,
             "output-tokens": request.output_tokens,
+            "max-context": request.max_context,
+        }
+        return _plan_command(*flags.items(), *(("machines", path) for path in self.machine_files))
+
+    @property
+    def profile_command(self) -> str:
+        """A profile counts as measured only for its own model, back end and formats."""
+        return _plan_command(*self._model_flags.items(), ("save-profile", "FILE"))
+
+    @property
+    def _model_flags(self) -> dict[str, object]:
+        request = self.request
+        return {
+            "model": request.model,
             "backend": None if request.backend == "native" else request.backend,
             "weights": request.weights,
             "kv-cache": request.kv_cache,
-            "max-context": request.max_context,
         }
-        given = [*flags.items(), *(("machines", path) for path in self.machine_files)]
-        words = [word for name, value in given if value for word in (f"--{name}", str(value))]
-        return shlex.join(["llmserve", "plan", *words])
+
+
+def _plan_command(*flags: tuple[str, object]) -> str:
+    words = [word for name, value in flags if value for word in (f"--{name}", str(value))]
+    return shlex.join(["llmserve", "plan", *words])
 
 
 def time_flag(seconds: float) -> str:

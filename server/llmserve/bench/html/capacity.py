@@ -12,6 +12,7 @@ from llmserve_planner.machine import group_by
 from llmserve_planner.units import format_seconds
 
 _HEIGHT = 290
+_OPEN_END = 1.25
 
 
 def render_capacity(answer: Answer) -> str:
@@ -32,12 +33,16 @@ def _cost_plot(
     answer: Answer, name: str, seconds: Callable[[Rental], float], target_s: float | None
 ) -> Plot:
     points, ranges = [], []
+    # A range with no upper end must not look like the surest, so it rises above all the others.
+    open_usd = _OPEN_END * max(
+        one.if_slower.usd_per_million_tokens or one.usd_per_million_tokens for one in answer.options
+    )
     for rank, option in enumerate(answer.options, 1):
         x, usd = seconds(option), option.usd_per_million_tokens
         tip = f"{rank}: {words.rental(option)}; {words.usd(usd)}, {format_seconds(x)}"
-        points.append(Point(x, usd, tip, str(rank)))
+        points.append(Point(x, usd, tip, f"{rank}{'+' * (option.if_slower.count is None)}"))
         ends = (option.if_faster.usd_per_million_tokens, option.if_slower.usd_per_million_tokens)
-        line = [Point(x, end or usd) for end in ends]
+        line = [Point(x, end or open_usd) for end in ends]
         ranges.append(Series("error range" * (rank == 1), "predicted", line, True, marks=False))
     bases = group_by(range(len(points)), lambda index: answer.options[index].basis)
     return Plot(
