@@ -37,6 +37,16 @@ def test_plan_agrees_with_each_option_and_refuses_one_machine_fewer(llmserve, tm
     assert "No layout" in llmserve(*command, refused=True)
 
 
+def test_a_name_beyond_the_locale_is_printed(llmserve, own, monkeypatch):
+    own.write_text(own.read_text().replace(ODD, "Zürich"), encoding="utf-8")
+    for flags, name in (((), b"Z\\xfcrich"), (("--json",), "Zürich".encode())):
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+            llmserve(*ASK, "--machines", own, "--provider", "own", *flags)
+        output.flush()
+        assert name in output.buffer.getvalue()
+
+
 def test_every_output_keeps_names_as_text_and_says_what_is_estimated(
     llmserve, own, tmp_path, monkeypatch
 ):

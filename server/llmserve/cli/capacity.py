@@ -1,5 +1,6 @@
 """`llmserve capacity`."""
 
+import io
 import re
 import sys
 from pathlib import Path
@@ -127,6 +128,11 @@ def capacity(
         from llmserve.bench.html.capacity import render_capacity
 
         written.append(_write("--html", html, render_capacity(answer)))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A user's name for a machine may be beyond the locale, and JSON and CSV must keep it.
+        sys.stdout.reconfigure(
+            encoding="utf-8" if as_json or csv_printed else None, errors="backslashreplace"
+        )
     if as_json:
         print(answer.model_dump_json(indent=2))
     elif csv_printed:
