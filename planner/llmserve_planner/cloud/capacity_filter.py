@@ -93,7 +93,7 @@ def _architecture_test(value: str, offers: Mapping[str, Offer]) -> _Test:
 
 
 def _name_test(value: str, offers: Mapping[str, Offer]) -> _Test:
-    if "*" not in value:
+    if "*" not in value and "?" not in value:
         name = find_offer(value, offers).name
         return lambda offer: offer.name == name
 
