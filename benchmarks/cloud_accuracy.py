@@ -88,7 +88,7 @@ def _read_table(path: Path) -> Table:
 
 def _unknown_instances(table: Table, offers: Mapping[str, Offer]) -> dict[int, str]:
     """For each line that has one, what is wrong with it."""
-    problems = {}
+    problems: dict[int, str] = {}
     for name, cells in group_by(table.column("instance"), lambda cell: cell.text).items():
         try:
             find_offer(name, offers)
