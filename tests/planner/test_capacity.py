@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -20,6 +21,7 @@ from llmserve_planner.cloud.offers import catalogue
 from llmserve_planner.deployment import Bounds
 from llmserve_planner.errors import LlmserveError
 from llmserve_planner.problem import Problem
+from llmserve_planner.profile_file import read_profile
 from llmserve_planner.request import PlanRequest
 
 MODEL = "Llama-3.2-1B"
@@ -169,6 +171,16 @@ def test_the_notes_ask_for_a_profile_of_this_model_and_name_own_prices():
     assert "Prices: yours, undated." in notes
 
 
+def test_a_profile_is_sure_only_of_its_own_model_and_says_if_it_was_noisy():
+    seen = read_profile(Path(__file__).with_name("profile_format_1.json"))  # of SmolLM2-135M
+    offers = {"box": replace(ALL["aws/c6a.xlarge"], name="box", calibration=seen)}
+    loose = {"rate_per_s": 0.001, "ttft_s": 100.0, "tpot_s": 10.0}
+    own, other = (ask(offers, model, **loose) for model in ("SmolLM2-135M", "SmolLM2-360M"))
+    assert other.options[0].if_slower.speed < own.options[0].if_slower.speed
+    assert "another model" in other.options[0].error_reason
+    assert any("box: The machine was noisy" in note for note in own.notes)
+
+
 def test_a_default_target_gives_way_only_if_no_size_meets_it():
     slow = {"aws/r6a.large": ALL["aws/r6a.large"]}
     relaxed = ask(slow, "Llama-3.1-8B", rate_per_s=1e-3, tpot_s=None, ttft_s=600.0)
@@ -207,6 +219,7 @@ def test_a_model_too_large_for_the_selection_names_what_would_hold_it():
         (Selection(families=["Intel Xeon"]), "architecture", {"x86_64"}),
         (Selection(["gcp"], architectures=["AArch64"]), "family", {"Axion"}),
         (Selection(names=["M7A.8xlarge", "c8g.metal*"]), "family", {"Genoa", "Graviton4"}),
+        (Selection(names=["c?a.large"]), "family", {"Milan", "Genoa", "Turin"}),
     ],
 )
 def test_filters_forgive_spellings(selection, field, values):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from llmserve_planner.calibrated import calibration_notes
 from llmserve_planner.cloud.capacity_fleet import Fleet
 from llmserve_planner.cloud.capacity_question import Question, time_flag
 from llmserve_planner.cloud.offers import CREDIT, Offer, catalogue
@@ -56,7 +57,9 @@ def _target_notes(question: Question, bounds: Bounds) -> Iterator[str]:
 def _basis_notes(question: Question, shown: Sequence[Fleet]) -> Iterator[str]:
     calibrated = [fleet.size for fleet in shown if fleet.size.offer.calibration]
     for size in calibrated:
-        yield basis_note(size.offer, size.hardware.costs.footprint, question.request.backend)
+        footprint = size.hardware.costs.footprint
+        yield basis_note(size.offer, footprint, question.request.backend)
+        yield from (f"{size.offer.name}: {note}" for note in calibration_notes(footprint))
     if len(calibrated) < len(shown):
         which = "the other machines" if calibrated else "these machines"
         yield (

@@ -20,7 +20,8 @@ def describe_rental(fleet: Fleet, question: Question) -> Rental:
     tokens_per_s = question.rate_per_s * traffic.output_tokens
     all_tokens_per_s = tokens_per_s + question.rate_per_s * traffic.prompt_tokens
     most_tokens_per_s = count * choice.capacity_tokens_per_s
-    places, errors = choice.layout.placements, error_range(offer, question.request.backend)
+    places, basis = choice.layout.placements, costs.footprint.basis
+    errors = error_range(offer, question.request.backend, same_model=basis == "measured")
 
     def at_speed(speed: float) -> Extreme:
         if (own := _count_at(fleet, speed)) is None:
@@ -57,7 +58,7 @@ def describe_rental(fleet: Fleet, question: Question) -> Rental:
         utilisation=_rounded(tokens_per_s / most_tokens_per_s),
         limit=fleet.one_fewer_misses,
         bound_by=bottleneck(places, costs, choice.deployment),
-        basis=costs.footprint.basis,
+        basis=basis,
         if_faster=at_speed(errors.high),
         if_slower=at_speed(errors.low),
         error_reason=errors.reason,

@@ -18,6 +18,7 @@ _SYSTEM_BYTES = 400 * 2**20
 
 # How many times slower, and how many times faster, a back end may be than its figures say.
 _CALIBRATED = (1.15, 1.15)  # the largest median error of calibrated plans: docs/prediction.md
+_OTHER_MODEL = (1.3, 1.25)  # assumed: calibrated, but with another shape or number format
 _RAN_ON_FAMILY = (1.2, 1.15)  # assumed: it ran on two cores only
 _NEVER_RAN = (1.5, 1.25)  # assumed
 _RATES_ASSUMED = (2.0, 1.5)  # assumed
@@ -138,11 +139,13 @@ class ErrorRange:
     reason: str  # a sentence for the user
 
 
-def error_range(offer: Offer, backend: BackendName) -> ErrorRange:
+def error_range(offer: Offer, backend: BackendName, same_model: bool = True) -> ErrorRange:
     """The hardware model's error and the doubt about the back end, taken as independent."""
     if offer.calibration and offer.calibration.backend == backend:
-        slower, faster = _CALIBRATED
+        slower, faster = _CALIBRATED if same_model else _OTHER_MODEL
         reason = "Its steps were timed on that machine."
+        if not same_model:
+            reason = "Its steps are scaled from those of another model or format on that machine."
         return ErrorRange(round(1 / slower, 2), faster, True, reason)
     family = offer_family(offer)
     held_out: dict[str, float] = load_config("llama_cpp")["held_out_error"]
