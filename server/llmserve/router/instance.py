@@ -37,6 +37,7 @@ class Instance:
 
     def connect(self, send: Callable[[Command], None], capabilities: Capabilities) -> None:
         self.state, self._send = "ready", send
+        self.longest_step_s = 0.0  # kept until now, as a cached prefix can bring long steps back
         block_tokens = capabilities.prefix_block_tokens
         self.seen = SeenBlocks(self.plan.kv_tokens // block_tokens if block_tokens else 0)
 
