@@ -19,11 +19,6 @@ models:
     config: {model_type: llama, num_hidden_layers: 24, hidden_size: 2048, intermediate_size: 8192,
              num_attention_heads: 32, num_key_value_heads: 32, vocab_size: 49152,
              max_position_embeddings: 8192, tie_word_embeddings: true}
-  Llama-2-13B:
-    repository: meta-llama/Llama-2-13b-chat-hf
-    config: {model_type: llama, num_hidden_layers: 40, hidden_size: 5120, intermediate_size: 13824,
-             num_attention_heads: 40, num_key_value_heads: 40, vocab_size: 32000,
-             max_position_embeddings: 4096, tie_word_embeddings: false}
   Llama-2-70B:
     repository: meta-llama/Llama-2-70b-chat-hf
     config: {model_type: llama, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 28672,
@@ -34,16 +29,6 @@ models:
     config: {model_type: llama, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 11008,
              num_attention_heads: 32, num_key_value_heads: 32, vocab_size: 32000,
              max_position_embeddings: 4096, tie_word_embeddings: false}
-  Llama-3-70B:
-    repository: meta-llama/Meta-Llama-3-70B-Instruct
-    config: {model_type: llama, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 28672,
-             num_attention_heads: 64, num_key_value_heads: 8, vocab_size: 128256,
-             max_position_embeddings: 8192, tie_word_embeddings: false}
-  Llama-3-8B:
-    repository: meta-llama/Meta-Llama-3-8B-Instruct
-    config: {model_type: llama, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 14336,
-             num_attention_heads: 32, num_key_value_heads: 8, vocab_size: 128256,
-             max_position_embeddings: 8192, tie_word_embeddings: false}
   Llama-3.1-405B:
     repository: meta-llama/Llama-3.1-405B-Instruct
     config: {model_type: llama, num_hidden_layers: 126, hidden_size: 16384,
@@ -74,6 +59,17 @@ models:
     config: {model_type: llama, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 28672,
              num_attention_heads: 64, num_key_value_heads: 8, vocab_size: 128256,
              max_position_embeddings: 131072, tie_word_embeddings: false}
+  # After their successors: of two of a size, a refusal suggests the first.
+  Llama-3-70B:
+    repository: meta-llama/Meta-Llama-3-70B-Instruct
+    config: {model_type: llama, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 28672,
+             num_attention_heads: 64, num_key_value_heads: 8, vocab_size: 128256,
+             max_position_embeddings: 8192, tie_word_embeddings: false}
+  Llama-3-8B:
+    repository: meta-llama/Meta-Llama-3-8B-Instruct
+    config: {model_type: llama, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 14336,
+             num_attention_heads: 32, num_key_value_heads: 8, vocab_size: 128256,
+             max_position_embeddings: 8192, tie_word_embeddings: false}
   Mistral-7B-v0.3:
     repository: mistralai/Mistral-7B-Instruct-v0.3
     config: {model_type: mistral, num_hidden_layers: 32, hidden_size: 4096,
