@@ -56,8 +56,8 @@ def basis_note(offer: Offer, footprint: Footprint, backend: BackendName) -> str:
             f"Estimated, not measured: llmserve has not run on {offer.name}. Measurements of "
             "llama.cpp on cloud machines test how speed scales with hardware, but our own engine's "
             f"efficiency is known only on the CPUs where it has run. {errors.reason} {likely} To "
-            "measure it, run `llmserve plan --save-profile FILE` there, and plan with that "
-            "profile."
+            "measure it, run `llmserve plan --model MODEL --save-profile FILE` there, and plan "
+            "with that profile."
         )
     if seen.backend != backend:
         return (

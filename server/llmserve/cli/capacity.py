@@ -128,11 +128,8 @@ def capacity(
         from llmserve.bench.html.capacity import render_capacity
 
         written.append(_write("--html", html, render_capacity(answer)))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A user's name for a machine may be beyond the locale, and JSON and CSV must keep it.
-        sys.stdout.reconfigure(
-            encoding="utf-8" if as_json or csv_printed else None, errors="backslashreplace"
-        )
+    if csv_printed and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as in a file, whatever the locale
     if as_json:
         print(answer.model_dump_json(indent=2))
     elif csv_printed:

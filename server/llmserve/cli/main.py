@@ -1,5 +1,6 @@
 """The `llmserve` command."""
 
+import io
 import sys
 
 import typer
@@ -36,6 +37,10 @@ app.command()(accuracy)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A user's name for a model or a machine may be beyond the locale, and JSON must keep it.
+        encoding = "utf-8" if "--json" in sys.argv else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         app()
     except LlmserveError as error:

@@ -121,7 +121,7 @@ class PlanFlags:
 
     def request(self, model: str) -> PlanRequest:
         if self.rate is not None and not 1e-9 < self.rate < math.inf:
-            raise LlmserveError("--rate is in requests a second, and must be above zero.")
+            raise LlmserveError("--rate is in requests a second: a finite number above zero.")
         return PlanRequest(
             model=model,
             backend="native" if self.backend in (None, "auto") else self.backend,
