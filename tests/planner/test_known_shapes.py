@@ -34,8 +34,9 @@ def throughput(machine, profile=None, model=MEDIUM, **flags):
 
 def test_pinned_instances_out_serve_a_stretched_one_for_modelled_reasons(epyc):
     def gain(**hardware):
-        """With 32 clients in all."""
+        """With 32 clients in all, and none of Python's time for each, which two would share."""
         profile, model = with_hardware(epyc, **hardware), "Llama-3.2-1B"
+        profile = replace(profile, backend=replace(profile.backend, sequence_s=0))
         pinned = throughput(epyc, profile, model, instances=2, batch=16)
         return pinned / throughput(epyc, profile, model, instances=1, batch=32)
 
