@@ -120,9 +120,11 @@ def main() -> None:
     options = parser.parse_args()
     model = SMOLLM[options.model]
     flags = PlanFlags(model, options.ttft, workload=options.workload, rate=options.rate)
-    plan = plan_from_flags(flags).plan
-    with serving(plan, admission=True) as target:
-        uvloop.run(measure(target, plan, options))
+    outcome = plan_from_flags(flags)
+    # A plan from a noisy calibration is so modest that five times its rate may be no overload.
+    print(*outcome.notes, sep="\n")
+    with serving(outcome.plan, admission=True) as target:
+        uvloop.run(measure(target, outcome.plan, options))
 
 
 if __name__ == "__main__":
