@@ -119,7 +119,7 @@ def main() -> None:
     if options.minutes < 3:
         parser.error("give at least 3 --minutes, so that there are rests to compare")
     # Pools so small that requests are pre-empted.
-    sizes = PlanFlags(options.model, "5s", instances=2, batch=8, kv_tokens=1536, max_context=1024)
+    sizes = PlanFlags(options.model, "5s", instances=2, batch=8, kv_tokens=1024, max_context=1024)
     plan = plan_from_flags(sizes).plan
     plan = plan.model_copy(update={"front_end_processes": options.front_ends})
     folder = Path(tempfile.mkdtemp(prefix="llmserve-soak-"))
