@@ -16,8 +16,8 @@ front_end:
 # share of the one process's above. `python -m benchmarks.front_end --costs` measures them.
 split_front_end:
   router_mb: 50
-  router: {request: 0.43, report: 0.96, token: 0.43}
-  http: {request: 1.0, report: 0.58, token: 1.1}   # a report's share is for each process
+  router: {request: 0.41, report: 1.44, token: 0.34}
+  http: {request: 1.5, report: 0.65, token: 1.03}  # a report's share is for each process
 
 native:
   # Billions of multiply-adds a second on one core, by kernel set, for a CPU that
