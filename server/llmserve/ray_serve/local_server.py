@@ -71,6 +71,8 @@ def _run_up() -> None:
     _channel = join_launcher(int(socket_fd), int(replica_pid))
     for output in (sys.stdout, sys.stderr):
         os.dup2(int(socket_fd), output.fileno())
+    # The old object remembers a file that could seek, and a socket cannot.
+    sys.stdout = os.fdopen(sys.stdout.fileno(), "w", buffering=1, encoding="utf-8", closefd=False)
     sys.argv = ["llmserve", "up", *up_arguments]
     main()
 
