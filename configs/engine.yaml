@@ -23,7 +23,7 @@ native:
   # Billions of multiply-adds a second on one core, by kernel set, for a CPU that
   # cpu_families.yaml lacks.
   int8_gmacs:
-    avx2: 90                # measured on shared Zen 3 cores; the others are not measured
+    avx2: 90                # measured on shared Zen 3 cores; the others are estimates
     avx512vnni: 150
     neon: 90
     portable: 10
