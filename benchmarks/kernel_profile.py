@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from benchmarks import command_line
+from benchmarks.models import SMOLLM
 from llmserve._kernels import BLOCK_TOKENS, Team, int8_peak, kv_record_bytes, read_bandwidth
 from llmserve.engine.model import Chunk, Model
 from llmserve.engine.weight_cache import ensure_converted
@@ -83,7 +84,8 @@ def work_done(
 
 def profile(options: argparse.Namespace, sequences: int, tokens: int, context: int) -> None:
     cpus = options.cpus
-    file = WeightFile(ensure_converted(fetch_model(options.model), options.weights))
+    folder = fetch_model(SMOLLM.get(options.model, options.model))
+    file = WeightFile(ensure_converted(folder, options.weights))
     kv_cache = "int16" if options.weights == "bf16" else "int8"
     team, blocks = TimedTeam(Team(cpus)), -(-(context + tokens) // BLOCK_TOKENS)
     model = Model(
@@ -122,7 +124,7 @@ def profile(options: argparse.Namespace, sequences: int, tokens: int, context: i
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--model", default="1.7B", help=f"hub id, folder, {', '.join(SMOLLM)}")
     parser.add_argument("--weights", choices=("int8", "int4", "bf16"), default="int8")
     parser.add_argument("--cpus", type=int, nargs="+", default=sorted(os.sched_getaffinity(0)))
     parser.add_argument("--seconds", type=float, default=3, help="spent on each kind of step")
