@@ -12,6 +12,7 @@ from llmserve.instance.backend import BackendConfig
 from llmserve.instance.backends.torch_backend import TorchBackend
 from llmserve.instance.backends.torch_compiling import compile_model
 from llmserve.instance.backends.torch_flat import Trial
+from llmserve.instance.backends.torch_loading import load_model
 from llmserve.instance.backends.torch_model import drive
 from llmserve.instance.backends.torch_sampling import draw
 from llmserve.instance.messages import Load, Request, Sampling
@@ -76,7 +77,7 @@ class CompiledBackend(TorchBackend):
     """As zentorch's, with a compiler that traces in the same way and then generates no code."""
 
     def _build(self, config, dtype):
-        return compile_model(super()._build(config, dtype), "eager", config.step_tokens)
+        return compile_model(load_model(config.model_dir, dtype), "eager", config.step_tokens)
 
 
 def test_a_compiled_model_never_compiles_again(tmp_path, request):
@@ -85,6 +86,45 @@ def test_a_compiled_model_never_compiles_again(tmp_path, request):
     assert_matches(load(tmp_path, 64, CompiledBackend), oracle)
     with pytest.raises(RuntimeError, match="fail_on_recompile"):  # as it would have above
         torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+
+
+def repacking_compiler(graph, inputs):
+    """Like zentorch, it reorders each linear layer's weights where they lie, and reads them so."""
+    repacked = set()
+
+    def linear(states, weight, bias=None):
+        if weight.data_ptr() not in repacked:
+            repacked.add(weight.data_ptr())
+            weight.copy_(weight.flip(0))
+        return torch.nn.functional.linear(states, weight.flip(0), bias)
+
+    for node in graph.graph.find_nodes(op="call_function", target=torch.nn.functional.linear):
+        node.target = linear
+    graph.recompile()
+    return graph.forward
+
+
+def test_a_tied_embedding_survives_a_compiler_that_repacks_weights(tmp_path, request):
+    request.addfinalizer(lambda: torch.compiler.set_stance("default"))
+    model = save_model(tmp_path)
+    model.lm_head.weight = model.model.embed_tokens.weight
+    trial, table = Trial(model, 96), model.lm_head.weight.clone()
+    assert trial.is_passed_by(compile_model(model, repacking_compiler, 8))
+    assert torch.equal(model.lm_head.weight, table.flip(0))
+    assert torch.equal(model.model.embed_tokens.weight, table)
+
+
+def test_a_compiler_that_changes_the_answers_is_a_failure(tmp_path):
+    def negating_compiler(graph, inputs):
+        return lambda *arguments: [-result for result in graph(*arguments)]
+
+    with pytest.raises(LlmserveError, match="changed this model's answers"):
+        compile_model(save_model(tmp_path), negating_compiler, 8)
+
+
+def test_a_model_whose_requests_take_turns_is_not_compiled(tmp_path):
+    with pytest.raises(LlmserveError, match="not of the plain kind"):
+        compile_model(save_model(tmp_path, "bloom"), "eager", 8)
 
 
 def test_a_compiler_that_is_switched_off_is_a_failure(tmp_path, monkeypatch):

@@ -6,13 +6,39 @@ from typing import Any
 import torch
 
 from llmserve.instance.backends.torch_attention import attending
-from llmserve.instance.backends.torch_flat import FlatModel
+from llmserve.instance.backends.torch_flat import FlatModel, Trial
+from llmserve.instance.backends.torch_model import drive
 from llmserve_planner.errors import LlmserveError
 
 _FEWEST_ROWS = 2  # torch makes a graph of its own for a size of 1, so such a step is padded
 
 
-def compile_model(model: FlatModel, compiler: str, step_tokens: int) -> FlatModel:
+def compile_model(plain: Any, compiler: str, step_tokens: int) -> FlatModel:
+    _untie_head(plain)
+    trial = Trial(plain, plain.get_input_embeddings().num_embeddings)
+    model = drive(plain)
+    if not isinstance(model, FlatModel):
+        raise LlmserveError(
+            "this model's attention is not of the plain kind, so its requests would wait for "
+            "compiles. Use --backend torch."
+        )
+    compiled = _compile(model, compiler, step_tokens)
+    if not trial.is_passed_by(compiled):
+        raise LlmserveError(
+            f"compiling with {compiler} has changed this model's answers. Use --backend torch."
+        )
+    torch.compiler.set_stance("fail_on_recompile")
+    return compiled
+
+
+def _untie_head(model: Any) -> None:
+    """zentorch repacks a linear layer's weights in place, which would scramble a tied embedding."""
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
+
+
+def _compile(model: FlatModel, compiler: str, step_tokens: int) -> FlatModel:
     graphs = []
 
     def counting_compiler(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
@@ -43,7 +69,6 @@ def compile_model(model: FlatModel, compiler: str, step_tokens: int) -> FlatMode
             "torch ran the model without compiling it. Unset TORCHDYNAMO_DISABLE and "
             "TORCH_COMPILE_DISABLE, or use --backend torch."
         )
-    torch.compiler.set_stance("fail_on_recompile")
     return replace(model, forward=forward, notes=(*model.notes, "compiled"))
 
 

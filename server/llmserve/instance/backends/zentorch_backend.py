@@ -11,9 +11,7 @@ from llmserve.instance.backend import BackendConfig
 from llmserve.instance.backends.stack import Stack
 from llmserve.instance.backends.torch_compiling import compile_model
 from llmserve.instance.backends.torch_engine import Model, TorchEngine
-from llmserve.instance.backends.torch_flat import FlatModel
 from llmserve.instance.backends.torch_loading import load_model
-from llmserve.instance.backends.torch_model import drive
 from llmserve.instance.cpu import has_bf16
 from llmserve_planner.errors import LlmserveError
 
@@ -41,10 +39,4 @@ class ZentorchBackend(TorchEngine):
         )
 
     def _build(self, config: BackendConfig, dtype: str) -> Model:
-        model = drive(load_model(config.model_dir, dtype))
-        if not isinstance(model, FlatModel):
-            raise LlmserveError(
-                "this model's attention is not of the plain kind, so its requests would wait for "
-                "compiles. Use --backend torch."
-            )
-        return compile_model(model, "zentorch", config.step_tokens)
+        return compile_model(load_model(config.model_dir, dtype), "zentorch", config.step_tokens)
