@@ -1,7 +1,6 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
 import errno
-import glob
 import os
 import re
 from collections.abc import Iterator
@@ -125,19 +124,22 @@ def _download_config(model: str) -> Path:
 
 
 def _download(model: str) -> Path:
-    from huggingface_hub import snapshot_download
+    """File by file: `snapshot_download` needs the hub's tree listing, which some mirrors lack."""
+    from huggingface_hub import hf_hub_download
 
     with _explained(model):
         offered = _offered(model)
         if missing := sorted({TOKENIZER, INDEX if INDEX in offered else WEIGHTS} - offered):
             raise model_folder.lacks(model, missing)
         # The weights come last, so that having them means having the optional files too.
-        folder = Path(snapshot_download(model, allow_patterns=_SMALL_FILES))
+        small = [hf_hub_download(model, name) for name in _SMALL_FILES if name in offered]
+        folder = Path(small[-1]).parent
         shards = model_folder.weight_names(folder)
         if missing := sorted(set(shards) - offered):
             raise model_folder.lacks(model, missing)
-        patterns = [*_SMALL_FILES, *map(glob.escape, shards)]
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        for name in shards:
+            hf_hub_download(model, name)
+        return folder
 
 
 @contextmanager

@@ -69,12 +69,8 @@ class Hub(BaseHTTPRequestHandler):
         files = REPOSITORIES.get(name)
         if files is None:
             self.reply(401, error="GatedRepo" if name.startswith("meta-llama") else "RepoNotFound")
-        elif action == ["tree"]:
-            entries = [
-                {"type": "file", "path": path, "size": len(text), "oid": digest(text)}
-                for path, text in files.items()
-            ]
-            self.reply(200, json.dumps(entries))
+        elif action == ["tree"]:  # as on some mirrors
+            self.reply(404)
         elif action != ["resolve"]:
             siblings = [{"rfilename": path} for path in files]
             self.reply(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}))
@@ -203,7 +199,7 @@ def test_a_full_disk(monkeypatch, error):
 
     listing = ModelInfo(id="org/whole", siblings=[{"rfilename": name} for name in WANTED])
     monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: listing)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", fill_the_disk)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fill_the_disk)
     with pytest.raises(LlmserveError, match=r"disk filled up.*HF_HOME"):
         hub.fetch_model("org/whole")
 
