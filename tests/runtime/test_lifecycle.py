@@ -1,5 +1,6 @@
 """How `llmserve up` starts, refuses, recovers and ends."""
 
+import contextlib
 import os
 import pty
 import select
@@ -9,6 +10,7 @@ import venv
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from llmserve.launcher.threads import thread_masks
@@ -26,6 +28,22 @@ from tests.runtime.harness import (
 pytestmark = uses_completions
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
+
+# pydantic-core can swallow an interrupt, or raise another error in its place.
+SIGNAL_INSIDE_AN_IMPORT = """
+import os, signal, sys
+del os.environ["PYTHONPATH"]  # the launcher alone
+
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "{module}":
+            try:
+                signal.raise_signal({number})
+            except KeyboardInterrupt:
+                {reaction}
+
+sys.meta_path.insert(0, Finder())
+"""
 
 
 def assert_ends_cleanly(server, number, children):
@@ -46,11 +64,30 @@ def test_a_signal_leaves_no_process_even_a_frozen_one(tmp_path, tiny_dir, number
 def test_a_signal_during_start_up_leaves_no_process(tmp_path, tiny_dir, number):
     def loading():
         children = server.process.children()
-        return [c for c in children if any("libtorch" in m.path for m in c.memory_maps())]
+        with contextlib.suppress(psutil.NoSuchProcess):  # the check for packages is short-lived
+            return [c for c in children if any("libtorch" in m.path for m in c.memory_maps())]
 
     with Server(tmp_path, make_plan(tiny_dir, backend="torch")) as server:
         assert_ends_cleanly(server, number, wait_until(loading))
         assert "Ready" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("module", "number", "reaction"),
+    [
+        ("fastapi", signal.SIGINT, "pass"),
+        ("fastapi", signal.SIGTERM, "raise RuntimeError"),
+        ("llmserve.launcher.conversion", signal.SIGTERM, "pass"),
+    ],
+)
+def test_a_library_cannot_lose_a_signal(tmp_path, tiny_dir, module, number, reaction):
+    hook = SIGNAL_INSIDE_AN_IMPORT.format(module=module, number=int(number), reaction=reaction)
+    (tmp_path / "sitecustomize.py").write_text(hook)
+    with Server(tmp_path, make_plan(tiny_dir), env={"PYTHONPATH": str(tmp_path)}) as server:
+        wait_until(lambda: server.process.poll() is not None or "Ready" in server.log)
+        assert "Ready" not in server.log
+        assert "Traceback" not in server.log
+        assert server.exit_status() == 0
 
 
 def test_ctrl_c_during_conversion_leaves_no_process(tmp_path, smollm_dir):

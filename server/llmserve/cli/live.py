@@ -29,7 +29,17 @@ def serve(plan: Plan, settings: HttpSettings) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     logs.configure(console, settings)
     record_trace = settings.record_trace
-    _on_signals(signal.default_int_handler)
+    # A library can swallow a KeyboardInterrupt, so the event loop is told of each signal too.
+    early_signals: list[int] = []
+
+    def note(number: int, _: FrameType | None) -> None:
+        early_signals.append(number)
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        note(number, frame)
+        raise KeyboardInterrupt
+
+    _on_signals(interrupt)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(reserve(settings.host, settings.port))
         recording = cleanup.enter_context(Recording(record_trace)) if record_trace else None
@@ -40,11 +50,12 @@ def serve(plan: Plan, settings: HttpSettings) -> None:
         with conversion_progress(console, plan.weights) as on_progress:
             fleet = Fleet(plan, model_dir, on_progress)
         cleanup.callback(fleet.close)
+        _on_signals(note)  # no long wait is left, and pydantic turns interrupts into other errors
         for index in range(len(plan.instances)):
             fleet.spawn(index)
         if plan.front_end_cpus:
             confine(os.getpid(), plan.front_end_cpus)
-        _run(console, fleet, model_dir, settings, listener, recording)
+        _run(console, fleet, model_dir, settings, listener, recording, early_signals)
 
 
 def _run(
@@ -54,6 +65,7 @@ def _run(
     settings: HttpSettings,
     listener: socket.socket,
     recording: Recording | None,
+    early_signals: list[int],
 ) -> None:
     # These take a second to import, which the instances spend loading.
     import uvloop
@@ -84,7 +96,9 @@ def _run(
         await show_figures(console, front_end.status, url, plan.front_end_cpus)
 
     try:
-        uvloop.run(http_server.run(fleet, router, front_end, settings, listener, show))
+        uvloop.run(
+            http_server.run(fleet, router, front_end, settings, listener, show, early_signals)
+        )
     finally:
         _on_signals(signal.SIG_IGN)  # one more must not cut the tidying short
         front_end.close()

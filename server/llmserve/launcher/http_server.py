@@ -46,8 +46,12 @@ async def run(
     settings: HttpSettings,
     listener: socket.socket,
     show: Callable[[str], Coroutine[Any, Any, None]],
+    early_signals: list[int],
 ) -> None:
-    """Wait for the spawned instances, then serve. `show` gets the URL and runs alongside."""
+    """Wait for the spawned instances, then serve. `show` gets the URL and runs alongside.
+
+    `early_signals` holds those that came before the event loop could take them.
+    """
     loop = asyncio.get_running_loop()
     supervisors = [Supervisor(fleet, router, index) for index in range(len(router.instances))]
     starting = loop.create_task(_start(front_end, supervisors))
@@ -65,6 +69,8 @@ async def run(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop, number)
+    if early_signals:
+        starting.cancel()
     try:
         await starting
     except asyncio.CancelledError:
