@@ -85,7 +85,9 @@ class Vllm(Engine):
             "HF_HUB_OFFLINE": "1",
         }
         if self._with_zentorch:
-            env["TORCHINDUCTOR_FREEZING"] = "1"
+            # A frozen graph cannot be cached, and trying to ends the start.
+            env |= {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
+            env["VLLM_USE_AOT_COMPILE"] = "0"
         return Launch(
             [
                 *(self._python.with_name("vllm"), "serve", self._folder),
