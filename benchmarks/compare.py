@@ -16,7 +16,8 @@ from benchmarks import command_line
 from benchmarks.command_line import positive
 from benchmarks.comparison import Comparison, Limits
 from benchmarks.engines.engine import Engine, Setting, cpu_info
-from benchmarks.engines.llama_cpp import IkLlamaCpp, LlamaCpp, LlamaCppWithoutFlashAttention
+from benchmarks.engines.ik_llama_cpp import IkLlamaCpp
+from benchmarks.engines.llama_cpp import LlamaCpp, LlamaCppWithoutFlashAttention
 from benchmarks.engines.openvino import OpenVino
 from benchmarks.engines.ours import Llmserve
 from benchmarks.engines.vllm import Vllm
@@ -31,17 +32,17 @@ from llmserve import _kernels
 
 
 def catalogue(
-    ik_llama: Path | None = None, plan_flags: str = "", vllm_eager: bool = False
+    plan_flags: str = "", vllm_eager: bool = False
 ) -> dict[str, Callable[[str, Setting], Engine]]:
     flags = shlex.split(plan_flags)
-    ik = partial(IkLlamaCpp, server=ik_llama)
     vllm = partial(Vllm, eager=vllm_eager)
     return {
         "llmserve-int8": partial(Llmserve, weights="int8", plan_flags=flags),
         "llama.cpp-q8_0": partial(LlamaCpp, kind="Q8_0"),
         "llama.cpp-q8_0-no-flash": partial(LlamaCppWithoutFlashAttention, kind="Q8_0"),
-        "ik_llama.cpp-q8_k_r8": partial(ik, kind="Q8_K_R8", flags=["--no-mmap", "-thp"]),
-        "ik_llama.cpp-q8_k_r8-no-flash": partial(ik, kind="Q8_K_R8", flags=["-no-fa"]),
+        "ik_llama.cpp-q8_0": partial(IkLlamaCpp, kind="Q8_0", flags=["-rtr", "-thp"]),
+        "ik_llama.cpp-q8_k_r8": partial(IkLlamaCpp, kind="Q8_K_R8", flags=["--no-mmap", "-thp"]),
+        "ik_llama.cpp-q8_k_r8-no-flash": partial(IkLlamaCpp, kind="Q8_K_R8", flags=["-no-fa"]),
         "openvino-int8": partial(OpenVino, weights="int8"),
         "vllm": partial(vllm, with_zentorch=False, w8a8=False),
         "vllm-w8a8": partial(vllm, with_zentorch=False, w8a8=True),
@@ -51,7 +52,7 @@ def catalogue(
         "llama.cpp-q4_k_m": partial(LlamaCpp, kind="Q4_K_M"),
         "llama.cpp-iq4_xs": partial(LlamaCpp, kind="IQ4_XS"),
         "llama.cpp-q4_0": partial(LlamaCpp, kind="Q4_0"),
-        "ik_llama.cpp-iq4_xs": partial(ik, kind="IQ4_XS", flags=["-rtr"]),
+        "ik_llama.cpp-iq4_xs": partial(IkLlamaCpp, kind="IQ4_XS", flags=["-rtr"]),
         "openvino-int4": partial(OpenVino, weights="int4"),
     }
 
@@ -64,7 +65,6 @@ def parse_options() -> argparse.Namespace:
     add("--rows", nargs="+", default=ROWS, help=f"{', '.join(ROWS)}, or CLIENTSxPROMPT/OUTPUT")
     add("--engines", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     add("--four-bit-everywhere", action="store_true", help="not only in prefill and decode")
-    add("--ik-llama", type=Path, metavar="PATH", help="ik_llama.cpp's llama-server program")
     add("--plan-flags", default="", help="more flags for llmserve plan, as --plan-flags='...'")
     add("--vllm-eager", action="store_true", help="save the minutes that vLLM compiles for")
     add("--min-repeats", type=positive, default=Repeats.least)
@@ -93,7 +93,7 @@ def main() -> None:
     model = load_model(options.model, workspace, options.layers)
     cpu_flags = frozenset((cpu_info("flags") or cpu_info("Features")).split())
     setting = Setting(workspace, model, rows, physical_cores(), cpu_flags)
-    makers = catalogue(options.ik_llama, options.plan_flags, options.vllm_eager)
+    makers = catalogue(options.plan_flags, options.vllm_eager)
     engines = {name: makers[name](name, setting) for name in options.engines}
 
     vectors = sorted(cpu_flags & {"avx2", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp"})

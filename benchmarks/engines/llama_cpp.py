@@ -1,4 +1,4 @@
-"""llama.cpp's server, compiled for this CPU, and its fork ik_llama.cpp."""
+"""llama.cpp's server, compiled for this CPU."""
 
 import os
 from importlib.resources import files
@@ -6,7 +6,6 @@ from pathlib import Path
 
 from benchmarks.engines.engine import Engine, Launch, Prepared, Setting
 from benchmarks.models import Model
-from benchmarks.peer_process import CannotRun
 from benchmarks.rows import Row
 from benchmarks.workspace import Arguments, Workspace, build_once, site_packages
 
@@ -120,19 +119,3 @@ class LlamaCppWithoutFlashAttention(LlamaCpp):
 
     def _tuning(self, row: Row) -> list[str]:
         return [*super()._tuning(row), "--flash-attn", "off"]
-
-
-class IkLlamaCpp(LlamaCpp):
-    def __init__(
-        self, name: str, setting: Setting, kind: str, server: Path | None, flags: list[str]
-    ) -> None:
-        super().__init__(name, setting, kind)
-        self._given_server, self._flags = server, flags
-
-    def _find_server(self) -> tuple[Path, str]:
-        if self._given_server is None:
-            raise CannotRun("build it, and give its llama-server with --ik-llama")
-        return self._given_server.resolve(), str(self._given_server)
-
-    def _tuning(self, row: Row) -> list[str]:
-        return self._flags
