@@ -12,7 +12,7 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from benchmarks import command_line
-from benchmarks.engines import llama_cpp
+from benchmarks.engines import ik_llama_cpp, llama_cpp
 from benchmarks.llama_logits import llama_logits
 from benchmarks.models import MODEL_HELP, SMOLLM, Model, load_model
 from benchmarks.peer_process import CannotRun
@@ -73,12 +73,16 @@ def _candidate(
         from benchmarks.w8a8 import w8a8_logits
 
         return w8a8_logits(model.folder, windows), 2 * model.spec.parameters - model.layer_weights
+    vocab, threads = model.spec.vocab, len(os.sched_getaffinity(0))
+    if kind == ik_llama_cpp.OWN_FORMAT:
+        programs, file = ik_llama_cpp.install(workspace), ik_llama_cpp.own_gguf(workspace, model)
+        # The gguf package cannot read the fork's format, so the tokenizer's bytes count too.
+        return llama_logits(programs, file, windows, vocab, threads, fork=True), file.stat().st_size
     if kind == "F16":
         file = llama_cpp.f16_gguf(model)
     else:
         file = llama_cpp.quantised_gguf(workspace, model, kind)
-    programs, threads = llama_cpp.install(workspace), len(os.sched_getaffinity(0))
-    logits = llama_logits(programs, file, windows, model.spec.vocab, threads)
+    logits = llama_logits(llama_cpp.install(workspace), file, windows, vocab, threads, fork=False)
     return logits, sum(llama_cpp.tensor_bytes(file).values())
 
 
@@ -91,8 +95,8 @@ def main() -> None:
     parser.add_argument(
         "--formats",
         nargs="+",
-        choices=(*GGUF_FORMATS, W8A8, *OUR_FORMATS),
-        default=["Q8_0", W8A8, "int8", "Q4_K_M", "IQ4_XS", "int4"],
+        choices=(*GGUF_FORMATS, ik_llama_cpp.OWN_FORMAT, W8A8, *OUR_FORMATS),
+        default=["Q8_0", ik_llama_cpp.OWN_FORMAT, W8A8, "int8", "Q4_K_M", "IQ4_XS", "int4"],
     )
     parser.add_argument(
         "--kv-cache", choices=get_args(KvFormat), help="llmserve's (default: as a plan chooses)"
@@ -113,6 +117,8 @@ def _report(options: argparse.Namespace) -> None:
         for kind in options.formats:
             if kind in GGUF_FORMATS:
                 engine, kv_cache = "llama.cpp, f16 KV", "f16"
+            elif kind == ik_llama_cpp.OWN_FORMAT:
+                engine, kv_cache = "ik_llama.cpp, f16 KV", "f16"
             elif kind == W8A8:
                 engine, kv_cache = "vLLM's format, in transformers", "float32"
             else:

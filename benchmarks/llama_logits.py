@@ -13,14 +13,9 @@ from benchmarks.peer_process import CannotRun
 
 
 class _Parameters(ctypes.Structure):
-    """Room for llama_model_params, or for llama_context_params, whose first fields these are."""
+    """Room for llama_model_params or llama_context_params."""
 
-    _fields_ = (
-        ("n_ctx", c_uint32),
-        ("n_batch", c_uint32),
-        ("n_ubatch", c_uint32),
-        ("rest", c_uint32 * 253),
-    )
+    _fields_ = (("words", c_uint32 * 256),)
 
 
 class _Batch(ctypes.Structure):
@@ -32,6 +27,9 @@ class _Batch(ctypes.Structure):
         ("n_seq_id", c_void_p),
         ("seq_id", c_void_p),
         ("logits", POINTER(c_int8)),
+        ("all_pos_0", c_int32),  # these three are ik_llama.cpp's alone
+        ("all_pos_1", c_int32),
+        ("all_seq_id", c_int32),
     )
 
 
@@ -45,17 +43,20 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "llama_set_n_threads": (None, [c_void_p, c_int32, c_int32]),
     "llama_decode": (c_int32, [c_void_p, _Batch]),
     "llama_get_logits": (POINTER(c_float), [c_void_p]),
-    "llama_get_memory": (c_void_p, [c_void_p]),
-    "llama_memory_clear": (None, [c_void_p, ctypes.c_bool]),
     "llama_free": (None, [c_void_p]),
-    "llama_model_free": (None, [c_void_p]),
+    "llama_free_model": (None, [c_void_p]),
 }
 
 
 def llama_logits(
-    programs: Path, gguf_file: Path, windows: list[list[int]], vocab_size: int, threads: int
+    programs: Path,
+    gguf_file: Path,
+    windows: list[list[int]],
+    vocab_size: int,
+    threads: int,
+    fork: bool,
 ) -> Iterator[NDArray[np.float32]]:
-    """One [tokens, vocab] array for each window, with llama.cpp's default settings."""
+    """One [tokens, vocab] array for each window, by default settings. `fork` is ik_llama.cpp."""
     llama = ctypes.CDLL(str(programs / "libllama.so"))
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(llama, name)
@@ -76,17 +77,19 @@ def llama_logits(
         )
         require(model)
         parameters = llama.llama_context_default_params()
-        parameters.n_ctx = parameters.n_batch = max(map(len, windows))
-        context = llama.llama_init_from_model(model, parameters)
-        require(context)
-        llama.llama_set_n_threads(context, threads, threads)
+        n_ctx = 1 if fork else 0  # the fork has a seed first; n_batch comes next in both
+        parameters.words[n_ctx] = parameters.words[n_ctx + 1] = max(map(len, windows))
         for window in windows:
+            llama.llama_free(context)
+            context = llama.llama_init_from_model(model, parameters)
+            require(context)
+            llama.llama_set_n_threads(context, threads, threads)
             count = len(window)
-            llama.llama_memory_clear(llama.llama_get_memory(context), True)
             tokens, wanted = (c_int32 * count)(*window), (c_int8 * count)(*[1] * count)
-            require(llama.llama_decode(context, _Batch(count, tokens, logits=wanted)) == 0)
+            batch = _Batch(count, tokens, logits=wanted, all_pos_1=1)
+            require(llama.llama_decode(context, batch) == 0)
             yield np.ctypeslib.as_array(llama.llama_get_logits(context), (count, vocab_size)).copy()
     finally:
         llama.llama_free(context)
-        llama.llama_model_free(model)
+        llama.llama_free_model(model)
         llama.llama_log_set(_Logger(), None)
