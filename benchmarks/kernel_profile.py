@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from benchmarks import command_line
 from benchmarks.models import SMOLLM
@@ -163,6 +164,8 @@ def main() -> None:
     )
     options = parser.parse_args()
     os.sched_setaffinity(0, options.cpus[:1])
+    # As in an instance. An int4 model's embedding would wake BLAS threads, which spin on our cores.
+    threadpool_limits(1)
     for kind in options.steps:
         profile(options, *kind)
 
