@@ -16,9 +16,9 @@ constexpr int eight_bytes(Format format) {
 constexpr bool is_coded(Format format) { return format == Format::int4 || format == Format::int5; }
 
 struct LevelTable {
-  alignas(16) uint8_t biased[16] = {};
+  alignas(16) uint8_t biased[16] = {}, complemented[16] = {};
   constexpr LevelTable(const int8_t* levels) {
-    for (int code = 0; code < 16; ++code) biased[code] = levels[code] + 128;
+    for (int code = 0; code < 16; ++code) biased[code] = levels[code] + 128, complemented[code] = 127 - levels[code];
   }
 };
 constexpr LevelTable kInt4Table(kInt4Levels), kInt5Table(kInt5Levels);
@@ -43,7 +43,10 @@ struct Strips {
     Bytes nibbles = (Bytes)((step % 2 ? codes >> 4 : codes) & 0x0f0f0f0f);
     if constexpr (F == Format::int4) return look_up(kInt4Table.biased, nibbles);
     Words bits = (Words)splat(0x01010101) << (Words)(step % 2 * 4 + (column % kStrip + lane_numbers()) / 4);
-    return look_up(kInt5Table.biased, nibbles) ^ (Bytes)((repeated(line + kLineBytes) & (Bytes)bits) != 0);
+    Bytes signs = repeated(line + kLineBytes) & (Bytes)bits;
+    // AVX2 takes two instructions for "not equal".
+    if constexpr (kLanes == 8) return look_up(kInt5Table.complemented, nibbles) ^ (Bytes)(signs == 0);
+    return look_up(kInt5Table.biased, nibbles) ^ (Bytes)(signs != 0);
   }
 };
 
