@@ -107,12 +107,17 @@ OUTLINED void multiply_slice(const IntSlice& slice, int, Strips strips, int dept
   constexpr int kGroupBytes = kGroup / 8 * eight_bytes(F);
   // A lone token has the registers to take all four strips in turn, which keeps more reads going.
   constexpr int kColumns = Tokens == 1 ? Width : kStrip, kVectors = kColumns / kLanes;
-  alignas(64) int32_t totals[Tokens][Width] = {};
+  alignas(64) int32_t totals[Tokens * Width];
+  Ints zeros = {};
+  asm volatile("" : "+x"(zeros));  // or gcc clears the totals with a slow rep stos
+  UNROLL for (int i = 0; i < Tokens * Width; i += kLanes) store(totals + i, zeros);
   const IntSlice::Group* group = slice.groups;
   for (int input = 0; input < depth; input += kGroup, ++group, strips.first += kGroupBytes) {
     Strips strip = strips;
     _Pragma("GCC unroll 1") for (int column = 0; column < Width; column += kColumns) {
       asm volatile("" : "+r"(group));  // or gcc keeps each of the group's 60 addresses on the stack
+      // A long prompt's inputs come from L3. Each strip asks for a line of a later group.
+      if (Tokens > 2) __builtin_prefetch(reinterpret_cast<const char*>(group + 4) + 4 * column);
       Shorts dots[Tokens][kVectors];
       UNROLL for (int step = 0; step < kGroup / 4; ++step) {
         if (Tokens > 2) __builtin_prefetch(strip.first + kGroupBytes + step * kLineBytes);
@@ -140,7 +145,7 @@ OUTLINED void multiply_slice(const IntSlice& slice, int, Strips strips, int dept
       UNROLL for (int t = 0; t < Tokens; ++t) {
         Shorts units = broadcast(group->units[t]);
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          int32_t* total = totals[t] + column + v * kLanes;
+          int32_t* total = totals + t * Width + column + v * kLanes;
           Ints widened = (Ints)_mm256_madd_epi16((__m256i)dots[t][v], (__m256i)units);
           store(total, load<Ints>(total) + widened);
         }
@@ -152,7 +157,7 @@ OUTLINED void multiply_slice(const IntSlice& slice, int, Strips strips, int dept
   for (int t = 0; t < Tokens; ++t) {
     UNROLL for (int v = 0; v < Width / kLanes; ++v) {
       float* sum = sums + t * kPanel + v * kLanes;
-      Floats total = to_floats(load<Ints>(totals[t] + v * kLanes));
+      Floats total = to_floats(load<Ints>(totals + t * Width + v * kLanes));
       store(sum, multiply_add(total, splat(slice.unit[t]), load(sum)));
     }
   }
