@@ -22,6 +22,7 @@ from llmserve.bench.completion import CompletionRequest, Timing, complete
 from llmserve_planner.errors import LlmserveError
 
 SENTENCE = "The capital of France is"
+PEER_TRIES = 6  # ik_llama.cpp crashes at the start of many of its batches
 Limits = tuple[float, float]
 """Bytes read a second, and int8 multiply-adds a second."""
 
@@ -83,21 +84,32 @@ class Comparison:
         lengths = [(row.prompt_tokens, row.output_tokens)] * row.clients
         jobs = random_jobs(lengths, self._ordinary_ids, rng)
         for name in engines:
-            limits = self.measure_limits()  # for each sample: they drift within a minute
-            began_s = time.monotonic()
-            try:
-                figures = self._measure(name, row, jobs)
-            except LlmserveError as error:
-                self.results.engines[name].not_run[row.name] = str(error)
-                outcome = f"failed: {error}"
-            else:
-                took_s = time.monotonic() - began_s
-                sample = Sample(name, row.name, round_number, took_s, figures, *limits)
-                self.results.samples.append(sample)
-                outcome = ", ".join(f"{figure} {value:.4g}" for figure, value in figures.items())
-                outcome += f" (took {took_s:.0f} s)"
-            self.results.write(self.results_file)
-            _progress(f"round {round_number}, {row.name}, {name}: {outcome}")
+            record = self.results.engines[name]
+            for _ in range(PEER_TRIES if record.peer else 1):
+                self._sample(name, row, jobs, round_number)
+                if row.name not in record.not_run or not record.answer:
+                    break
+
+    def _sample(
+        self, name: str, row: Row, jobs: list[CompletionRequest], round_number: int
+    ) -> None:
+        not_run = self.results.engines[name].not_run
+        limits = self.measure_limits()  # for each sample: they drift within a minute
+        began_s = time.monotonic()
+        try:
+            figures = self._measure(name, row, jobs)
+        except LlmserveError as error:
+            not_run[row.name] = str(error)
+            outcome = f"failed: {error}"
+        else:
+            not_run.pop(row.name, None)
+            took_s = time.monotonic() - began_s
+            sample = Sample(name, row.name, round_number, took_s, figures, *limits)
+            self.results.samples.append(sample)
+            outcome = ", ".join(f"{figure} {value:.4g}" for figure, value in figures.items())
+            outcome += f" (took {took_s:.0f} s)"
+        self.results.write(self.results_file)
+        _progress(f"round {round_number}, {row.name}, {name}: {outcome}")
 
     def _measure(self, name: str, row: Row, jobs: list[CompletionRequest]) -> dict[Figure, float]:
         record = self.results.engines[name]

@@ -62,4 +62,5 @@ class IkLlamaCpp(LlamaCpp):
         return install(self.setting.workspace) / "llama-server", f"from its bindings {VERSION}"
 
     def _tuning(self, row: Row) -> list[str]:
-        return ["--cache-ram", "0", *self._flags]
+        # Its trace log would be left in the current folder.
+        return ["--cache-ram", "0", "--log-disable", *self._flags]
