@@ -45,13 +45,26 @@ def test_a_model_guesses_all_its_own_tokens(tmp_path, make_engine, run, draft_st
         assert steps < plain_steps / 2.5
 
 
-def test_a_hybrid_goes_back_after_a_wrong_guess(tmp_path, make_engine, run, draft_steps):
-    """Its int8 self is nearly right about its int4 self, if its state is ever right."""
-    folder = save_family(tmp_path, "qwen3_5")
+def test_a_hybrid_goes_back_after_a_wrong_guess(
+    tmp_path, make_engine, run, draft_steps, monkeypatch
+):
+    """It guesses for itself, so it is right whenever its state is. Some guesses are spoilt."""
+    folder, guess, guessed = save_family(tmp_path, "qwen3_5"), Drafter._guess, []
+
+    def spoilt(self, sequence, tokens):
+        token, _ = guess(self, sequence, tokens)
+        guessed.append([*self._tokens, token])
+        return token ^ (len(self._tokens) % 7 in (0, 2)), 1.0  # sure, so that it guesses on
+
+    monkeypatch.setattr(Drafter, "_guess", spoilt)
     request = Request(0, prompt(0, 30), 200)
-    expected, plain_steps = run(make_engine(folder, weights="int4", speculation=False), request)
-    outputs, steps = run(make_engine(folder, weights="int4", **drafted_by(folder)), request)
+    expected, plain_steps = run(make_engine(folder, speculation=False), request)
+    outputs, steps = run(make_engine(folder, **drafted_by(folder)), request)
     assert results(outputs) == results(expected)
+    text = [*prompt(0, 30), *(token for output in expected for token in output.tokens)]
+    on_course = [one for one in guessed if one[:-1] == text[: len(one) - 1]]
+    assert len(on_course) < len(guessed)  # some wrong guesses went into its state
+    assert all(one == text[: len(one)] for one in on_course)
     assert plain_steps / 6 < steps < plain_steps / 1.3
     assert max(draft_steps[1:]) <= 6
 
