@@ -75,7 +75,8 @@ def _candidate(
         return w8a8_logits(model.folder, windows), 2 * model.spec.parameters - model.layer_weights
     vocab, threads = model.spec.vocab, len(os.sched_getaffinity(0))
     if kind == ik_llama_cpp.OWN_FORMAT:
-        programs, file = ik_llama_cpp.install(workspace), ik_llama_cpp.own_gguf(workspace, model)
+        programs = ik_llama_cpp.install(workspace)
+        file = llama_cpp.quantised_gguf(workspace, model, kind, programs)
         # The gguf package cannot read the fork's format, so the tokenizer's bytes count too.
         return llama_logits(programs, file, windows, vocab, threads, fork=True), file.stat().st_size
     if kind == "F16":

@@ -80,7 +80,7 @@ def llama_logits(
         n_ctx = 1 if fork else 0  # the fork has a seed first; n_batch comes next in both
         parameters.words[n_ctx] = parameters.words[n_ctx + 1] = max(map(len, windows))
         for window in windows:
-            llama.llama_free(context)
+            llama.llama_free(context)  # the two libraries have no call in common to clear one
             context = llama.llama_init_from_model(model, parameters)
             require(context)
             llama.llama_set_n_threads(context, threads, threads)

@@ -5,8 +5,7 @@ import shutil
 from pathlib import Path
 
 from benchmarks.engines.engine import Setting
-from benchmarks.engines.llama_cpp import LlamaCpp, quantised_gguf
-from benchmarks.models import Model
+from benchmarks.engines.llama_cpp import LlamaCpp
 from benchmarks.rows import Row
 from benchmarks.workspace import Workspace
 
@@ -47,10 +46,6 @@ def install(workspace: Workspace) -> Path:
         workspace.run("build-ik_llama.cpp", [cmake, "--build", build, "-j", jobs, "-t", *targets])
 
     return workspace.environment("ik_llama.cpp", fill).parents[1] / "build" / "bin"
-
-
-def own_gguf(workspace: Workspace, model: Model) -> Path:
-    return quantised_gguf(workspace, model, OWN_FORMAT, install(workspace))
 
 
 class IkLlamaCpp(LlamaCpp):
