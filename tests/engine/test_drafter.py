@@ -69,6 +69,16 @@ def test_a_hybrid_goes_back_after_a_wrong_guess(
     assert max(draft_steps[1:]) <= 6
 
 
+def test_an_int8_draft_saves_an_int4_model_steps(tmp_path, make_engine, run, draft_steps):
+    """How many it saves depends on the kernel set's rounding."""
+    folder, request = save_family(tmp_path, "qwen3_5"), Request(0, prompt(0, 30), 200)
+    expected, plain_steps = run(make_engine(folder, weights="int4", speculation=False), request)
+    outputs, steps = run(make_engine(folder, weights="int4", **drafted_by(folder)), request)
+    assert results(outputs) == results(expected)
+    assert draft_steps
+    assert steps < plain_steps
+
+
 def test_a_useless_draft_changes_nothing_and_is_given_up(
     tmp_path, make_engine, run, small_dir, draft_steps
 ):
